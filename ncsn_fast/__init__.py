@@ -1,0 +1,41 @@
+"""Fast sampling from noise-conditional score networks (NCSN, NCSNv2)."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ncsn_fast.checkpoint.load import load as load
+    from ncsn_fast.checkpoint.save import save as save
+    from ncsn_fast.dropin.accelerated import accelerate as accelerate
+    from ncsn_fast.dropin.official_loop import anneal_Langevin_dynamics as anneal_Langevin_dynamics
+    from ncsn_fast.evaluation.metrics import evaluate as evaluate
+    from ncsn_fast.sampling.inpainting import inpaint as inpaint
+    from ncsn_fast.sampling.interpolation import interpolate as interpolate
+    from ncsn_fast.sampling.sampler import sample as sample
+    from ncsn_fast.training.trainer import train as train
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `ncsn-fast --help` does not wait for torch.
+_MODULES = {
+    "load": "checkpoint.load",
+    "save": "checkpoint.save",
+    "accelerate": "dropin.accelerated",
+    "anneal_Langevin_dynamics": "dropin.official_loop",
+    "evaluate": "evaluation.metrics",
+    "inpaint": "sampling.inpainting",
+    "interpolate": "sampling.interpolation",
+    "sample": "sampling.sampler",
+    "train": "training.trainer",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'ncsn_fast' has no attribute {name!r}")
+    return getattr(import_module(f"ncsn_fast.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

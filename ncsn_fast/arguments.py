@@ -1,0 +1,23 @@
+"""Checks on the numbers that users pass."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+
+def whole_number(name: str, value: Any, minimum: int = 0, limit: int = 2**62) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    number = operator.index(value)
+    if not minimum <= number < limit:
+        bound = f"at least {minimum}" if number < minimum else f"under {limit}"
+        raise ValueError(f"{name} must be {bound}, not {number}")
+    return number
+
+
+def positive_number(name: str, value: Any) -> float:
+    number = value.item() if hasattr(value, "item") else value
+    if not isinstance(number, numbers.Real) or not 0 < float(number) < math.inf:
+        raise ValueError(f"{name} must be a positive number, not {value!r}")
+    return float(number)

@@ -1,0 +1,116 @@
+"""Work out what an official checkpoint leaves unsaid, from its config and the published settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ncsn_fast.checkpoint.published import matching_release
+from ncsn_fast.network.architecture import Architecture
+from ncsn_fast.network.settings import SamplingSettings, as_ladder, geometric_ladder
+
+FUNCTION_CHOICES = ("activation", "padding", "input_transform", "divide_by_sigma")
+SAMPLING_FIELDS = {
+    "steps_per_level": "sampling.n_steps_each",
+    "step_size": "sampling.step_lr",
+    "denoise": "sampling.denoise",
+}
+
+
+@dataclass
+class Description:
+    """A model without its weights, and where each of its settings came from."""
+
+    architecture: Architecture
+    sigmas: Tensor | None
+    sampling: SamplingSettings = field(default_factory=SamplingSettings)
+    origins: dict[str, str] = field(default_factory=dict)
+
+    def set(self, origin: str, **settings: Any) -> None:
+        for name, value in settings.items():
+            if name == "sigmas":
+                self.sigmas = as_ladder(value)
+            elif hasattr(self.sampling, name):
+                self.sampling = replace(self.sampling, **{name: value})
+            else:
+                self.architecture = replace(self.architecture, **{name: value})
+            self.origins["padding" if name == "circular_convs" else name] = origin
+
+
+def describe(architecture: Architecture, sigmas: Tensor | None) -> Description:
+    """What the weights alone tell."""
+    description = Description(architecture, None)
+    description.origins.update(dict.fromkeys(FUNCTION_CHOICES, "assumed"))
+    if sigmas is not None:
+        description.set("from the weights", sigmas=sigmas)
+    return description
+
+
+def apply_config(description: Description, config: Mapping[str, Any], name: str) -> None:
+    architecture, origin = description.architecture, f"from {name}"
+    _check_agreement(architecture, config, name)
+    if description.sigmas is None and (sigmas := _ladder(config, name)) is not None:
+        description.set(origin, sigmas=sigmas)
+    if "model.nonlinearity" in config and not architecture.conditional:
+        description.set(origin, activation=config["model.nonlinearity"])
+    if config.get("data.rescaled"):
+        description.set(origin, input_transform="rescaled")
+    elif "data.logit_transform" in config:
+        description.set(origin, input_transform="logit" if config["data.logit_transform"] else None)
+    if sides := config.get("data.image_size"):
+        if sides[0] == sides[1]:
+            description.set(origin, shape=(architecture.channels, *sides))
+        else:
+            description.origins["shape"] = f"{name} gives {list(sides)}, which may be H, W or W, H"
+    for setting, key in SAMPLING_FIELDS.items():
+        if key in config:
+            description.set(origin, **{setting: config[key]})
+
+
+def apply_published(description: Description) -> None:
+    """Fill what is still open from the released checkpoint that has this ladder, if one has."""
+    architecture = description.architecture
+    if "denoise" not in description.origins:
+        description.set("assumed: as published for this family", denoise=not architecture.conditional)
+    release = matching_release(architecture, description.sigmas)
+    if release is None:
+        return
+    published: dict[str, Any] = {
+        "sigmas": release.sigmas,
+        "steps_per_level": release.steps_per_level,
+        "step_size": release.step_size,
+    }
+    if release.channels == architecture.channels:
+        published["shape"] = (release.channels, release.side, release.side)
+    unset = {name: value for name, value in published.items() if name not in description.origins}
+    description.set(f"assumed: as published for {release.title}", **unset)
+
+
+def _check_agreement(architecture: Architecture, config: Mapping[str, Any], name: str) -> None:
+    in_weights = {
+        "data.channels": architecture.channels,
+        "model.ngf": architecture.width,
+        "model.num_classes": architecture.norm_levels,
+        "model.normalization": "InstanceNorm++" if architecture.norm_keeps_means else None,
+    }
+    for key, value in in_weights.items():
+        if value is not None and config.get(key, value) != value:
+            raise ValueError(f"{name} says {key}: {config[key]}, but the weights have {value}")
+
+
+def _ladder(config: Mapping[str, Any], name: str) -> Tensor | None:
+    keys = ("model.sigma_begin", "model.sigma_end", "model.num_classes")
+    given = [key for key in keys if key in config]
+    if not given or given == ["model.num_classes"]:
+        return None
+    if len(given) < len(keys):
+        raise ValueError(f"{name} sets {given[0]}, but a ladder needs all of {', '.join(keys)}")
+    top, bottom, levels = (config[key] for key in keys)
+    spacing = config.get("model.sigma_dist", "geometric")
+    if spacing == "geometric":
+        return geometric_ladder(top, bottom, levels)
+    if spacing == "uniform":
+        return torch.linspace(top, bottom, levels, dtype=torch.float64)
+    raise ValueError(f"{name}: model.sigma_dist is {spacing!r}, not geometric or uniform")

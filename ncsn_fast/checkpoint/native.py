@@ -1,0 +1,78 @@
+"""Our own format: one safetensors file, with the settings as JSON in its header."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from ncsn_fast.checkpoint.infer import FUNCTION_CHOICES, Description
+from ncsn_fast.files import atomic_write
+from ncsn_fast.network.architecture import Architecture
+from ncsn_fast.network.settings import SamplingSettings
+
+FORMAT_VERSION = 1
+HEADER_KEY = "ncsn_fast"
+
+
+def is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(10)[8:] == b'{"'  # an 8-byte length, then the JSON header
+
+
+def write_native(
+    path: Path, description: Description, tensors: Mapping[str, Tensor], **extra: object
+) -> None:
+    architecture = description.architecture
+    header = {
+        "format_version": FORMAT_VERSION,
+        "architecture": asdict(architecture)
+        | {"circular_convs": sorted(architecture.circular_convs)},
+        "sampling": asdict(description.sampling),
+        **extra,
+    }
+    if description.sigmas is not None:
+        tensors = {**tensors, "sigmas": description.sigmas}
+    stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with atomic_write(path) as file:
+        file.write(safetensors.torch.save(stored, {HEADER_KEY: json.dumps(header)}))
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
+    """The tensors, and our header if the file has one."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get(HEADER_KEY)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from None
+    header = None if text is None else json.loads(text)
+    if header is not None and header["format_version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} is in format version {header['format_version']}, and this release reads up "
+            f"to {FORMAT_VERSION}: upgrade ncsn_fast"
+        )
+    return tensors, header
+
+
+def group(tensors: Mapping[str, Tensor], name: str = "") -> dict[str, Tensor]:
+    """A training run stores further sets of tensors under keys such as "ema/begin_conv.bias"."""
+    parts = ((key.rpartition("/"), tensor) for key, tensor in tensors.items())
+    return {key: tensor for (prefix, _, key), tensor in parts if prefix == name}
+
+
+def describe_native(header: Mapping[str, Any], sigmas: Tensor | None) -> Description:
+    fields = header["architecture"]
+    architecture = Architecture(**fields | {"circular_convs": frozenset(fields["circular_convs"])})
+    sampling = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in header["sampling"].items()
+        if value is not None
+    }
+    known = [*FUNCTION_CHOICES, *sampling, *([] if sigmas is None else ["sigmas"])]
+    origins = dict.fromkeys(known, "from the file")
+    return Description(architecture, sigmas, SamplingSettings(**sampling), origins)

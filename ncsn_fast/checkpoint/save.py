@@ -1,0 +1,41 @@
+"""`save`: a model as our one-file format, or in the official layout."""
+
+from pathlib import Path
+
+from torch import nn
+
+from ncsn_fast.checkpoint.infer import Description, apply_config, apply_published, describe
+from ncsn_fast.checkpoint.native import write_native
+from ncsn_fast.checkpoint.official import write_official
+from ncsn_fast.checkpoint.config import read_config
+from ncsn_fast.network.architecture import Architecture
+from ncsn_fast.network.live import read_architecture, unwrap
+from ncsn_fast.network.model import ScoreNetwork
+from ncsn_fast.network.settings import as_ladder
+
+
+def save(model: nn.Module, path: str | Path) -> None:
+    """Write weights, ladder and sampling settings, all or nothing.
+
+    A path that ends in .pth or .pt gets the official layout, with a config.yml beside it. Any
+    other gets one safetensors file.
+    """
+    module, path = unwrap(model), Path(path).expanduser()
+    description = describe_module(module, read_architecture(module))
+    write = write_official if path.suffix in (".pth", ".pt") else write_native
+    write(path, description, dict(module.named_parameters()))
+
+
+def describe_module(module: nn.Module, architecture: Architecture) -> Description:
+    """The settings that our model carries, or that an official module's `.config` and ladder tell."""
+    sigmas = getattr(module, "sigmas", None)
+    if isinstance(module, ScoreNetwork):
+        ladder = None if sigmas is None else as_ladder(sigmas)
+        return Description(architecture, ladder, module.sampling, module.origins)
+    description = describe(architecture, sigmas)
+    if config := getattr(module, "config", None):
+        name = "the module's config"
+        apply_config(description, read_config(config, name), name)
+        description.architecture = architecture  # the probe has seen what the module really does
+    apply_published(description)
+    return description

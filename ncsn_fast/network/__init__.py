@@ -1,0 +1,1 @@
+"""NCSN and NCSNv2 in plain PyTorch, under the official state-dict names."""

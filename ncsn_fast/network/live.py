@@ -1,0 +1,146 @@
+"""Read the architecture off a live module: ours, the official one, or a fork of it."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from ncsn_fast.network.architecture import ACTIVATIONS, Architecture
+from ncsn_fast.network.blocks import make_activation
+from ncsn_fast.network.model import convolutions, skeleton
+from ncsn_fast.network.recognise import check_finite, recognise
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The network inside DataParallel, DDP and `torch.compile`."""
+    while True:
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            module = module.module
+        elif "_orig_mod" in module._modules:
+            module = module.get_submodule("_orig_mod")
+        else:
+            return module
+
+
+def looks_like_ncsn(model: object) -> bool:
+    """Whether to probe it. Anything else is some other score function."""
+    return isinstance(model, nn.Module) and hasattr(unwrap(model), "begin_conv")
+
+
+def input_transform(module: nn.Module) -> str | None:
+    if getattr(module, "rescaled", False):
+        return "rescaled"
+    return "logit" if getattr(module, "logit_transform", False) else None
+
+
+def visible_traits(module: nn.Module) -> tuple[object, ...]:
+    """Differs whenever something that `read_architecture` depends on has visibly changed."""
+    parts = tuple(
+        (
+            id(part),
+            getattr(part, "padding_mode", None) if isinstance(part, nn.Conv2d) else None,
+            id(vars(part).get("forward")),
+            *part._forward_hooks,
+            *part._forward_pre_hooks,
+        )
+        for part in module.modules()
+    )
+    return (input_transform(module), vars(module).get("divide_by_sigma"), parts)
+
+
+def read_architecture(module: nn.Module) -> Architecture:
+    """The architecture that computes what `module` does, or an error that says why none does."""
+    weights = dict(module.named_parameters())
+    architecture = replace(
+        recognise(weights),
+        activation=_read_activation(module),
+        input_transform=input_transform(module),
+        circular_convs=_read_padding(module),
+    )
+    check_finite(weights)
+    with torch.no_grad():
+        return _probe(module, architecture)
+
+
+def _read_activation(module: nn.Module) -> str:
+    act = getattr(module, "act", None)
+    if act is None:
+        return "elu"
+    points = torch.linspace(-8, 8, 33)
+    for name in ACTIVATIONS:
+        if torch.allclose(act(points.clone()), make_activation(name)(points), atol=1e-6):
+            return name
+    raise ValueError(f"the module's activation {act} is none of {', '.join(ACTIVATIONS)}")
+
+
+def _read_padding(module: nn.Module) -> frozenset[str]:
+    modes = {name: conv.padding_mode for name, conv in convolutions(module).items()}
+    for name, mode in modes.items():
+        if mode not in ("zeros", "circular"):
+            raise ValueError(f"{name} has {mode!r} padding; only zeros and circular are supported")
+    return frozenset(name for name, mode in modes.items() if mode == "circular")
+
+
+def _probe(module: nn.Module, architecture: Architecture) -> Architecture:
+    """Run the module beside our network, to see if it divides by sigma and that they agree."""
+    weight = next(module.parameters())
+    device, tolerance = weight.device, _tolerance(weight)
+    weights = {name: weight.float() for name, weight in module.named_parameters()}
+    sigmas = getattr(module, "sigmas", None)
+    levels = architecture.norm_levels or (1 if sigmas is None else len(sigmas))
+    labels = torch.tensor([0, levels - 1], device=device)
+    # Wide enough at the coarsest stage for the outer taps of dilation 4 to land inside.
+    side = 5 * 2 ** sum(stage.halve for stage in architecture.stages)
+    generator = torch.Generator().manual_seed(0)
+    x = torch.rand(2, architecture.channels, side, side, generator=generator, device="cpu")
+    x = x.to(weight)
+
+    undivided = replace(architecture, divide_by_sigma=False)
+    with torch.autocast(device.type, enabled=False):
+        ours = torch.func.functional_call(skeleton(undivided), weights, (x.float(), labels))
+        try:
+            theirs = module(x.clone(), labels)
+        except Exception as error:
+            raise ValueError(
+                f"the module fails on a probe of shape {list(x.shape)}, "
+                f"so it cannot be shown to be NCSN or NCSNv2: {error}"
+            ) from error
+    if not isinstance(theirs, Tensor) or theirs.shape != ours.shape:
+        raise ValueError("the module does not return one tensor of its input's shape")
+
+    theirs = theirs.float()
+    candidates = {undivided: ours}
+    if sigmas is not None:
+        divided = ours / torch.as_tensor(sigmas).to(ours)[labels].view(-1, 1, 1, 1)
+        candidates[replace(architecture, divide_by_sigma=True)] = divided
+    errors = {candidate: _error(theirs, score) for candidate, score in candidates.items()}
+    # Where the probed sigmas are 1 the two tie, and the family's own way wins.
+    best = min(errors, key=lambda candidate: (errors[candidate], candidate != architecture))
+    if errors[best] < tolerance:
+        return best
+    cause = _likely_cause(theirs, list(candidates.values()), tolerance)
+    raise ValueError(
+        f"the module is not the network that its weights and attributes describe: on a probe it is "
+        f"{errors[best]:.2%} off. {cause}"
+    )
+
+
+def _tolerance(weight: Tensor) -> float:
+    """Well above the module's own rounding, and well below the 16% or more of a wrong guess."""
+    if weight.dtype.itemsize < 4:
+        return 8e-2
+    return 1e-3 if weight.is_cpu else 2e-2  # a GPU's convolutions may be in TF32
+
+
+def _error(theirs: Tensor, ours: Tensor) -> float:
+    difference = (theirs - ours).flatten(1).norm(dim=1)
+    return (difference / ours.flatten(1).norm(dim=1).clamp_min(1e-30)).max().item()
+
+
+def _likely_cause(theirs: Tensor, scores: list[Tensor], tolerance: float) -> str:
+    for squash in (torch.sigmoid, torch.tanh):
+        if any(_error(theirs, squash(score)) < tolerance for score in scores):
+            return f"It puts a {squash.__name__} on its output, which is not supported."
+    if (torch.cosine_similarity(theirs.flatten(1), scores[0].flatten(1)).abs() > 1 - tolerance**2).all():
+        return "It scales its output by something other than 1 / .sigmas[labels]."
+    return "Its forward, a block or a hook computes something that the official code does not."

@@ -1,0 +1,149 @@
+"""The score network: an encoder of residual stages and a RefineNet decoder."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+
+import torch
+from torch import Tensor, nn
+
+from ncsn_fast.network.architecture import Architecture
+from ncsn_fast.network.blocks import RefineBlock, ResidualBlock, conv3x3, make_activation, make_norm
+from ncsn_fast.network.settings import SamplingSettings
+
+Score = Callable[[Tensor, Tensor], Tensor]
+
+
+class ScoreNetwork(nn.Module):
+    """NCSN (arXiv:1907.05600) or NCSNv2 (arXiv:2006.09011): `model(x, labels)` is the score."""
+
+    sigmas: Tensor | None
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        sigmas: Tensor | None = None,
+        sampling: SamplingSettings | None = None,
+    ) -> None:
+        super().__init__()
+        self.title = str(architecture)
+        self.sampling = sampling or SamplingSettings()
+        self.origins: dict[str, str] = {}  # setting -> where `load` found it
+        self.stages = architecture.stages
+        self.logit_transform = architecture.input_transform == "logit"
+        self.rescaled = architecture.input_transform == "rescaled"
+        self.divide_by_sigma = architecture.divide_by_sigma
+        self.register_buffer("sigmas", sigmas, persistent=not architecture.conditional)
+
+        width = architecture.width
+        self.act = make_activation(architecture.activation)
+        self.begin_conv = conv3x3(architecture.channels, width)
+        self.normalizer = make_norm(architecture, width)
+        self.end_conv = conv3x3(width, architecture.channels)
+        self._add_encoder(architecture)
+        self._add_decoder(architecture)
+        for name, conv in convolutions(self).items():
+            if name in architecture.circular_convs:
+                conv.padding_mode = "circular"
+
+    def _add_encoder(self, architecture: Architecture) -> None:
+        inputs = architecture.width
+        for stage in self.stages:
+            outputs, dilation = stage.channels * architecture.width, stage.dilation
+            entry = ResidualBlock(
+                architecture,
+                inputs,
+                outputs,
+                dilation=dilation,
+                halve=stage.halve,
+                project=dilation > 1,
+            )
+            plain = ResidualBlock(architecture, outputs, outputs, dilation=dilation)
+            self.add_module(stage.name, nn.ModuleList([entry, plain]))
+            inputs = outputs
+
+    def _add_decoder(self, architecture: Architecture) -> None:
+        coarse: list[int] = []
+        for stage in reversed(self.stages):
+            inputs = [stage.channels * architecture.width, *coarse]
+            outputs = stage.refine_channels * architecture.width
+            units = 3 if stage is self.stages[0] else 1
+            self.add_module(stage.refine_name, RefineBlock(architecture, inputs, outputs, units))
+            coarse = [outputs]
+
+    def layers(self, h: Tensor, labels: Tensor) -> Tensor:
+        """All between the input's 2x - 1 and the division by sigma: the part that is traced."""
+        h = self.begin_conv(h)
+        skips = []
+        for stage in self.stages:
+            for block in getattr(self, stage.name):
+                h = block(h, labels)
+            skips.append(h)
+        refined = None
+        for stage in reversed(self.stages):
+            refined = getattr(self, stage.refine_name)(skips.pop(), refined, labels)
+        return self.end_conv(self.act(self.normalizer(refined, labels)))
+
+    def forward(self, x: Tensor, labels: Tensor | int) -> Tensor:
+        labels = torch.as_tensor(labels, device=x.device).reshape(-1)
+        output = self.layers(x if self.logit_transform or self.rescaled else 2 * x - 1, labels)
+        if not self.divide_by_sigma:
+            return output
+        if self.sigmas is None:
+            raise ValueError("this network divides by sigma: set its .sigmas first")
+        return output / self.sigmas[labels].view(-1, 1, 1, 1)
+
+    def __repr__(self) -> str:
+        sigmas = self.sigmas
+        circular = sum(conv.padding_mode == "circular" for conv in convolutions(self).values())
+        transform = "logit" if self.logit_transform else "rescaled" if self.rescaled else "none"
+        values = {
+            "weights": f"{sum(weight.numel() for weight in self.parameters()):,} parameters",
+            "sigmas": None if sigmas is None else describe_ladder(sigmas),
+            "activation": type(self.act).__name__,
+            "padding": f"circular in {circular} convolutions" if circular else "zeros",
+            "input_transform": transform,
+            "divide_by_sigma": self.divide_by_sigma,
+            **asdict(self.sampling),
+        }
+        if values["data_range"] is None:
+            del values["data_range"]
+        lines = [
+            f"  {name:<16} {'unknown' if value is None else value!s:<30} "
+            f"{self.origins.get(name, '')}".rstrip()
+            for name, value in values.items()
+        ]
+        return "\n".join([self.title, *lines])
+
+
+def describe_ladder(sigmas: Tensor) -> str:
+    return f"{len(sigmas)} levels, {sigmas[0].item():.4g} to {sigmas[-1].item():.4g}"
+
+
+def convolutions(module: nn.Module) -> dict[str, nn.Conv2d]:
+    return {name: conv for name, conv in module.named_modules() if isinstance(conv, nn.Conv2d)}
+
+
+def skeleton(architecture: Architecture) -> ScoreNetwork:
+    """A network with no storage, which draws nothing from torch's random stream."""
+    with torch.device("meta"):
+        return ScoreNetwork(architecture)
+
+
+def assemble(
+    architecture: Architecture,
+    weights: Mapping[str, Tensor],
+    sigmas: Tensor | None,
+    sampling: SamplingSettings | None = None,
+) -> ScoreNetwork:
+    """A network on the CPU that holds float32 copies of the weights."""
+    model = skeleton(architecture)
+    copies = {
+        name: torch.empty(blank.shape, dtype=torch.float32, device="cpu").copy_(
+            weights[name].detach()
+        )
+        for name, blank in model.named_parameters()
+    }
+    model.load_state_dict(copies, assign=True)
+    model.sigmas = sigmas
+    model.sampling = sampling or SamplingSettings()
+    return model.eval()

@@ -1,0 +1,57 @@
+"""InstanceNorm++ (Song & Ermon 2019), written as one affine map a sample and channel."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+EPSILON = 1e-5
+
+
+def instance_norm_plus(x: Tensor, rows: Tensor) -> Tensor:
+    """Normalise x [N, C, H, W] with rows [N or 1, 3, C] of gamma, alpha and beta."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    gamma, alpha, beta = rows.unbind(1)
+    means = x.mean((2, 3))
+    centred = x - means[..., None, None]
+    scale = gamma * torch.rsqrt(centred.square().mean((2, 3)) + EPSILON)
+    spread, centre = torch.var_mean(means, dim=1, keepdim=True)
+    shift = gamma * alpha * (means - centre) * torch.rsqrt(spread + EPSILON) + beta
+    return torch.addcmul(shift[..., None, None], centred, scale[..., None, None])
+
+
+def _embedding_as_rows(embedding: Tensor, channels: int) -> Tensor:
+    rows = embedding.unflatten(1, (-1, channels))
+    if rows.shape[1] == 3:
+        return rows
+    gamma, beta = rows.unbind(1)
+    return torch.stack([gamma, torch.zeros_like(gamma), beta], dim=1)
+
+
+def norm_table(weights: Mapping[str, Tensor], name: str, channels: int) -> Tensor:
+    """Any kind of norm's parameters as [levels or 1, 3, C]: gamma, alpha, beta."""
+    if f"{name}.embed.weight" in weights:
+        return _embedding_as_rows(weights[f"{name}.embed.weight"], channels)
+    return torch.stack([weights[f"{name}.{part}"] for part in ("gamma", "alpha", "beta")])[None]
+
+
+class InstanceNormPlus(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.alpha = nn.Parameter(torch.empty(channels).normal_(1, 0.02))
+        self.gamma = nn.Parameter(torch.empty(channels).normal_(1, 0.02))
+        self.beta = nn.Parameter(torch.zeros(channels))
+
+    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
+        return instance_norm_plus(x, torch.stack([self.gamma, self.alpha, self.beta])[None])
+
+
+class ConditionalInstanceNormPlus(nn.Module):
+    def __init__(self, channels: int, levels: int, keeps_means: bool) -> None:
+        super().__init__()
+        gains = torch.empty(levels, (2 if keeps_means else 1) * channels).normal_(1, 0.02)
+        initial = nn.functional.pad(gains, (0, channels))
+        self.embed = nn.Embedding.from_pretrained(initial, freeze=False)
+
+    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
+        return instance_norm_plus(x, _embedding_as_rows(self.embed(labels), x.shape[1]))
