@@ -1,0 +1,1 @@
+"""The network as a short list of fused operations over numbered buffers."""
