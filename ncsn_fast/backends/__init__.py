@@ -1,0 +1,1 @@
+"""What runs a plan: C++ on a CPU, Triton on a GPU, PyTorch anywhere."""

@@ -1,0 +1,101 @@
+"""Which back end runs, on which device, in which precision, and why."""
+
+import os
+import shutil
+import warnings
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+
+from ncsn_fast.backends.interface import DTYPES, Backend
+
+BACKENDS = {
+    "triton": ("gpu.backend", "TritonBackend"),
+    "cpu": ("cpu", "CpuBackend"),
+    "torch": ("portable", "TorchBackend"),
+}
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: str
+    device: torch.device
+    precision: str
+    reason: str = field(default="", compare=False)
+
+    @property
+    def backend_class(self) -> type[Backend]:
+        module, name = BACKENDS[self.backend]
+        return getattr(import_module(f"ncsn_fast.backends.{module}"), name)  # type: ignore[no-any-return]
+
+    def __str__(self) -> str:
+        return f"{self.backend} on {self.device} in {self.precision} ({self.reason})"
+
+
+def resolve_device(device: torch.device | str | None, backend: str | None = None) -> torch.device:
+    """With its index. None is the best device present that `backend` could use."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if device is None:
+        device = "cpu" if backend == "cpu" or accelerator is None else accelerator
+    device = torch.device(device)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if accelerator is None or device.type != accelerator.type:
+        raise ValueError(f"device {device} is not present, or this build of torch cannot use it")
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    if index >= torch.accelerator.device_count():
+        raise ValueError(f"device {device} is not present")
+    return torch.device(device.type, index)
+
+
+def default_precision(device: torch.device) -> str:
+    tf32_is_off = device.type == "cuda" and torch.backends.cudnn.conv.fp32_precision != "tf32"  # type: ignore[attr-defined]
+    return "fp32" if device.type == "cpu" or tf32_is_off else "fp16"
+
+
+def choose(device: torch.device, backend: str | None, precision: str | None) -> Choice:
+    precision = precision or default_precision(device)
+    if precision not in DTYPES:
+        raise ValueError(f"precision is {precision!r}; choose from {list(DTYPES)}")
+    if backend is not None:
+        if backend not in BACKENDS:
+            raise ValueError(f"backend is {backend!r}; choose from {list(BACKENDS)}")
+        if obstacle := _unsuited(backend, device, precision) or _missing(backend):
+            raise ValueError(f"backend {backend!r} cannot run: {obstacle}")
+        return Choice(backend, device, precision, "asked for")
+    fused = "cpu" if device.type == "cpu" else "triton"
+    if obstacle := _unsuited(fused, device, precision):
+        return Choice("torch", device, precision, obstacle)
+    if obstacle := _missing(fused):
+        warnings.warn(f"ncsn_fast runs on its slower torch back end: {obstacle}", stacklevel=2)
+        return Choice("torch", device, precision, obstacle)
+    return Choice(fused, device, precision, "the fastest for this device")
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _unsuited(backend: str, device: torch.device, precision: str) -> str | None:
+    if backend == "cpu" and (device.type, precision) != ("cpu", "fp32"):
+        return f"the C++ kernels run in fp32 on a CPU, not in {precision} on {device}"
+    if backend == "triton" and not (interpreting() and device.type == "cpu"):
+        if device.type != "cuda" or torch.version.hip:
+            return f"the Triton kernels need an NVIDIA GPU, and the device is {device}"
+        if torch.cuda.get_device_capability(device) < (8, 0):
+            return "the Triton kernels need an Ampere GPU or a later one"
+    return None
+
+
+def _missing(backend: str) -> str | None:
+    if backend == "cpu" and find_spec("ncsn_kernels._cpu") is None:
+        return "the C++ kernels were not built; install a C++ compiler with OpenMP, then reinstall"
+    if backend == "triton":
+        if find_spec("triton") is None:
+            return "Triton is not installed (pip install triton)"
+        compilers = (os.environ.get("CC", "gcc"), "clang")
+        if not interpreting() and not any(map(shutil.which, compilers)):
+            return "Triton needs a C compiler for its launchers; install gcc"
+    return None

@@ -1,0 +1,52 @@
+"""The definition of the noise: Philox4x32-10 (Salmon et al. 2011), then Box-Muller.
+
+The key is the seed. For an image of D values, with Q = ceil(D / 4), the counter
+(q, draw, index's low word, index's high word) gives the values q, q + Q, q + 2Q and q + 3Q.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+WORD = 0xFFFFFFFF
+START_DRAW = WORD  # the chain's uniform start; steps count up from 1
+Words = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+def philox(counter: Words, seed: Tensor) -> Words:
+    """Each 32-bit word lives in an int64, whose products wrap round as a uint64's do."""
+    a, b, c, d = counter
+    low, high = seed & WORD, (seed >> 32) & WORD
+    for _ in range(10):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57
+        a, c = ((second >> 32) & WORD) ^ b ^ low, ((first >> 32) & WORD) ^ d ^ high
+        b, d = second & WORD, first & WORD
+        low, high = (low + 0x9E3779B9) & WORD, (high + 0xBB67AE85) & WORD
+    return a, b, c, d
+
+
+def uniform(seed: Tensor, indices: Tensor, draw: Tensor | int, size: int) -> Tensor:
+    """[len(indices), size] in [0, 1)."""
+    return _unit(torch.cat(_words(seed, indices, draw, size), dim=1)[:, :size])
+
+
+def normal(seed: Tensor, indices: Tensor, draw: Tensor | int, size: int) -> Tensor:
+    """[len(indices), size], standard normal."""
+    a, b, c, d = _words(seed, indices, draw, size)
+    quarters = []
+    for radius_bits, angle_bits in ((a, b), (c, d)):
+        radius = (-2 * torch.log(((radius_bits >> 1).float() + 0.5) * 2.0**-31)).sqrt()
+        angle = 2 * math.pi * _unit(angle_bits)
+        quarters += [radius * angle.cos(), radius * angle.sin()]
+    return torch.cat(quarters, dim=1)[:, :size]
+
+
+def _unit(bits: Tensor) -> Tensor:
+    return (bits >> 8).float() * 2.0**-24
+
+
+def _words(seed: Tensor, indices: Tensor, draw: Tensor | int, size: int) -> Words:
+    position = torch.arange(-(-size // 4), device=indices.device)
+    index = indices[:, None]
+    return philox((position, torch.as_tensor(draw).to(index), index & WORD, index >> 32), seed)

@@ -1,0 +1,1 @@
+"""One-line replacements for the official score network and sampling loop."""

@@ -1,0 +1,36 @@
+"""Gradients for the fused network: the forward stays fast, and the backward recomputes it."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ncsn_fast.dropin.evaluator import evaluate_network
+from ncsn_fast.engine.engine import Engine
+from ncsn_fast.network.model import skeleton
+
+
+class WithGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, engine: Engine, x: Tensor, labels: Tensor, *weights: Tensor) -> Tensor:
+        ctx.architecture, ctx.names = engine.architecture, list(engine.parameters)
+        ctx.save_for_backward(labels.clone(), x, *weights)
+        return evaluate_network(engine, x, labels)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        labels, *saved = ctx.saved_tensors
+        differentiable = torch.is_grad_enabled()  # the caller asked for create_graph
+        needed = [ctx.needs_input_grad[1], *ctx.needs_input_grad[3:]]
+        with torch.enable_grad(), torch.autocast(upstream.device.type, enabled=False):
+            # Aliases make these partial derivatives, even where x came from the same weights.
+            inputs = [tensor.view_as(tensor) for tensor in saved]
+            x, *weights = (tensor.to(upstream.device, torch.float32) for tensor in inputs)
+            network = skeleton(replace(ctx.architecture, divide_by_sigma=False))
+            named = dict(zip(ctx.names, weights, strict=True))
+            output = torch.func.functional_call(network, named, (x, labels))
+            wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
+            found = iter(torch.autograd.grad(output, wanted, upstream, create_graph=differentiable))
+        for_x, *for_weights = (next(found) if need else None for need in needed)
+        return None, for_x, None, *for_weights

@@ -1,0 +1,54 @@
+"""The official sampling function, with its signature, random stream and return value."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from ncsn_fast.dropin.accelerated import Accelerated, accelerate
+from ncsn_fast.network.live import looks_like_ncsn
+from ncsn_fast.network.model import Score
+from ncsn_fast.network.settings import Ladder
+
+
+@torch.no_grad()
+def anneal_Langevin_dynamics(
+    x_mod: Tensor,
+    scorenet: Score,
+    sigmas: Ladder,
+    n_steps_each: int = 200,
+    step_lr: float = 0.000008,
+    final_only: bool = False,
+    verbose: bool = False,
+    denoise: bool = True,
+) -> list[Tensor]:
+    """Unclamped CPU tensors: the state after every step and then the denoised one, or the last.
+
+    An NCSN or NCSNv2 module is accelerated. Any other `scorenet(x, labels)` is called as it is.
+    """
+    if looks_like_ncsn(scorenet) and not isinstance(scorenet, Accelerated):
+        assert isinstance(scorenet, nn.Module)
+        scorenet = accelerate(scorenet)
+    ladder = [float(sigma) for sigma in sigmas]
+    x, states = x_mod, []
+    for level, sigma in enumerate(ladder):
+        labels = torch.full((len(x),), level, device=x.device)
+        step_size = step_lr * (sigma / ladder[-1]) ** 2
+        for _ in range(n_steps_each):
+            score, z = scorenet(x, labels), torch.randn_like(x)
+            x = torch.add(x, score, alpha=step_size).add_(z, alpha=math.sqrt(2 * step_size))
+            if not final_only:
+                states.append(x.cpu())
+            if verbose:
+                norms = [tensor.flatten(1).norm(dim=1).mean().item() for tensor in (score, x, z)]
+                print(
+                    f"level: {level}, step_size: {step_size:.4g}, score norm: {norms[0]:.4g}, "
+                    f"image norm: {norms[1]:.4g}, noise norm: {norms[2]:.4g}"
+                )
+        if not x.isfinite().all():
+            raise FloatingPointError(f"the chain diverged at level {level} (sigma {sigma:.4g})")
+    if denoise:
+        labels = torch.full((len(x),), len(ladder) - 1, device=x.device)
+        x = x + ladder[-1] ** 2 * scorenet(x, labels)
+        states.append(x.cpu())
+    return [x.cpu()] if final_only else states

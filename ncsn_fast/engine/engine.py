@@ -1,0 +1,110 @@
+"""An engine is one module on one back end. It lives, and stays warm, as long as the module does."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from ncsn_fast.backends.choice import Choice
+from ncsn_fast.backends.interface import Backend
+from ncsn_fast.engine.pool import Pool
+from ncsn_fast.engine.watch import WeightWatch
+from ncsn_fast.network.architecture import Architecture
+from ncsn_fast.network.live import read_architecture, visible_traits
+from ncsn_fast.network.recognise import check_finite
+from ncsn_fast.plan.fuse import make_plan
+from ncsn_fast.plan.operations import Plan
+
+
+@contextmanager
+def plain_mode(device: torch.device) -> Iterator[None]:
+    """No autograd, autocast or inference mode, whatever the caller is in; on `device`."""
+    current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with current, torch.inference_mode(False), torch.no_grad():
+        with torch.autocast(device.type, enabled=False):
+            yield
+
+
+class Engine:
+    def __init__(self, module: nn.Module, architecture: Architecture, choice: Choice) -> None:
+        self._module = weakref.ref(module)
+        self.architecture, self.choice = architecture, choice
+        self.pool = Pool()
+        self.generation = 0  # counts the reloads of the weights
+        self.overflowed = False  # fp16 has failed on these weights
+        self.pinned: list[object] = []  # buffers that a user's own CUDA graph points into
+        self._watch = WeightWatch(module)
+        self._backends: dict[str, tuple[Backend, Plan]] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._module()
+        assert module is not None, "whoever uses an engine holds its module"
+        return module
+
+    @property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """As of the last `refresh`, without the walk through the module."""
+        return self._watch.parameters
+
+    def plan(self, shape: tuple[int, ...]) -> Plan:
+        """For images of shape (C, H, W)."""
+        self.architecture.check_shape(shape)
+        return make_plan(self.architecture, *shape[1:])
+
+    def backend(self, plan: Plan, precision: str) -> Backend:
+        with self._lock:
+            if precision not in self._backends:
+                backend = self.choice.backend_class(self.choice.device, precision)
+                backend.load(plan, self.parameters)
+                self._backends[precision] = backend, plan
+            return self._backends[precision][0]
+
+    def refresh(self, *, thorough: bool = False) -> int:
+        """Reload the weights if they have changed, and return their generation."""
+        with self._lock:
+            stale = self._watch.changed(self.module, thorough=thorough)
+            if stale or self.generation % 2:
+                self.generation |= 1  # stays odd if the reload fails or is interrupted
+                check_finite(self.parameters)
+                self.reload()
+                self.generation, self.overflowed = self.generation + 1, False
+            return self.generation
+
+    def reload(self) -> None:
+        for backend, plan in self._backends.values():
+            backend.load(plan, self.parameters)
+
+
+@dataclass
+class Adopted:
+    """A module that the probe has passed, and its engines."""
+
+    traits: tuple[object, ...]
+    architecture: Architecture
+    engines: dict[Choice, Engine] = field(default_factory=dict)
+
+    def engine(self, module: nn.Module, choice: Choice) -> Engine:
+        with _adoption_lock:
+            if choice not in self.engines:
+                with plain_mode(choice.device):
+                    self.engines[choice] = Engine(module, self.architecture, choice)
+            return self.engines[choice]
+
+
+_adopted: weakref.WeakKeyDictionary[nn.Module, Adopted] = weakref.WeakKeyDictionary()
+_adoption_lock = threading.Lock()
+
+
+def adopt(module: nn.Module) -> Adopted:
+    """Probes a module on first sight, and again if its layers, hooks or flags have changed."""
+    traits = visible_traits(module)
+    with _adoption_lock:
+        if module not in _adopted or _adopted[module].traits != traits:
+            _adopted[module] = Adopted(traits, read_architecture(module))
+        return _adopted[module]

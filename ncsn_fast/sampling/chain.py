@@ -1,0 +1,117 @@
+"""Run a batch of chains through a schedule, a level at a time."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ncsn_fast.engine.engine import plain_mode
+from ncsn_fast.sampling.schedule import Schedule
+from ncsn_fast.sampling.steppers import NetworkSource, Source, Stepper
+
+# These networks end in a norm, so a chain that runs away need never reach infinity.
+RUNAWAY_FACTOR = 1000
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    """What a callback is told about the step just taken."""
+
+    step: int  # from 0
+    steps: int
+    level: int
+    sigma: float
+    step_size: float  # what the score was multiplied by
+    indices: Tensor  # which images these chains are, counted from `first`'s origin
+
+
+Callback = Callable[[Tensor, StepInfo], Tensor | None]
+
+
+class Chain:
+    def __init__(
+        self, source: Source, schedule: Schedule, seed: Tensor, callback: Callback | None
+    ) -> None:
+        self.source, self.schedule, self.seed, self.callback = source, schedule, seed, callback
+        self.rows = schedule.rows(source.divide_by_sigma).to(source.choice.device)
+        one_by_one = (range(number, number + 1) for number in range(len(schedule.steps)))
+        self.segments = list(one_by_one if callback else schedule.levels())
+
+    def run(
+        self, x: Tensor, indices: Tensor, known: Tensor | None, advance: Callable[[int], None]
+    ) -> Tensor:
+        """The last state of the chains that start at x. `advance` hears of each step taken."""
+        choice, callers_grad = self.source.choice, torch.is_grad_enabled()
+        is_network = isinstance(self.source, NetworkSource)
+        bound = torch.finfo(torch.float32).max
+        if is_network:
+            bound = RUNAWAY_FACTOR * (1 + self.schedule.sigmas[0] + x.abs().max().item())
+        # A level that leaves fp16's range is run again in fp32, from the same state and noise.
+        precisions = dict.fromkeys([choice.precision, "fp32"] if is_network else ["fp32"])
+        with plain_mode(choice.device), ExitStack() as leases:
+            steppers: dict[str, Stepper] = {}
+            x = x.to(choice.device, copy=True)
+            for segment in self.segments:
+                for precision in precisions:
+                    if precision not in steppers:
+                        lease = self.source.stepper(len(x), known is not None, precision)
+                        steppers[precision] = self._ready(leases.enter_context(lease), indices, known)
+                    state = self._take_steps(steppers[precision], x, segment, advance)
+                    if _read(state.abs().max()) <= bound:  # false for NaN
+                        break
+                    advance(-len(segment))
+                else:
+                    raise FloatingPointError(self._divergence(segment))
+                x.copy_(state)
+                if self.callback:
+                    with torch.set_grad_enabled(callers_grad):
+                        changed = self._call_back(self.callback, x.clone(), segment[0], indices)
+                    x.copy_(changed)
+            return x
+
+    def _ready(self, stepper: Stepper, indices: Tensor, known: Tensor | None) -> Stepper:
+        stepper.state.seed.copy_(self.seed)
+        stepper.state.indices.copy_(indices)
+        if stepper.state.known is not None and known is not None:
+            stepper.state.known.copy_(known)
+        return stepper
+
+    def _take_steps(
+        self, stepper: Stepper, x: Tensor, segment: range, advance: Callable[[int], None]
+    ) -> Tensor:
+        stepper.state.x.copy_(x)
+        for number in segment:
+            stepper.state.row.copy_(self.rows[number])
+            stepper.step()
+            advance(1)
+        return stepper.state.x
+
+    def _call_back(self, callback: Callback, x: Tensor, number: int, indices: Tensor) -> Tensor:
+        schedule, step = self.schedule, self.schedule.steps[number]
+        sigma = schedule.sigmas[step.level]
+        info = StepInfo(number, len(schedule.steps), step.level, sigma, step.step_size, indices)
+        changed = callback(x, info)
+        if not isinstance(changed, Tensor):
+            return x
+        if changed.shape != x.shape:
+            raise ValueError(f"the callback returned {list(changed.shape)} for x of {list(x.shape)}")
+        return changed
+
+    def _divergence(self, segment: range) -> str:
+        level = self.schedule.steps[segment[0]].level
+        return (
+            f"the chain diverged at level {level} (sigma {self.schedule.sigmas[level]:.4g}): "
+            "try a smaller step_size"
+        )
+
+
+def _read(scalar: Tensor) -> float:
+    """Waits for a GPU in Python, where Ctrl-C can get through."""
+    if scalar.is_cuda:
+        done = torch.cuda.current_stream().record_event()
+        while not done.query():
+            time.sleep(0)
+    return scalar.item()

@@ -1,0 +1,201 @@
+"""`sample`: settle the options, then run the chains chunk by chunk."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from ncsn_fast.arguments import whole_number
+from ncsn_fast.backends import philox
+from ncsn_fast.backends.choice import choose, resolve_device
+from ncsn_fast.engine.chunks import in_chunks
+from ncsn_fast.network.settings import Ladder, as_ladder, as_shape
+from ncsn_fast.sampling.chain import Callback, Chain
+from ncsn_fast.sampling.methods import make_schedule
+from ncsn_fast.sampling.space import Space
+from ncsn_fast.sampling.steppers import FunctionSource, NetworkSource, Source
+from ncsn_fast.sampling.subject import Model, identify
+
+PROGRESS_FORMAT = "{l_bar}{bar}| {n:.0f}/{total} [{elapsed}<{remaining}, {rate_noinv_fmt}]"
+
+
+def sample(
+    model: Model,
+    n: int,
+    *,
+    seed: int | None = None,
+    first: int = 0,
+    init: Tensor | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Tensor:
+    """Draw n images: float32 [n, C, H, W] on the CPU, in [0, 1] for pictures.
+
+    `model` is ours, a path, a live official module, or any `score(x, labels)` given `sigmas=` and
+    `shape=`. With no options this is the checkpoint's published chain, on the best device present.
+    Image `first + k` of a seed gets the same noise whatever n and the batch size are. `init` holds
+    starting images, one or n. `progress` defaults to a bar on terminals only.
+
+    Options: `steps_per_level`, `step_size`, `denoise`, `method`, `evaluations`, `sigmas`, `shape`,
+    `clamp`, `batch_size`, `precision`, `backend`, `device`, and `callback(x, info)`, which sees the
+    state after each step and may return a new one.
+    """
+    n, first = whole_number("n", n), whole_number("first", first)
+    if init is not None:
+        init = torch.as_tensor(init)
+        if options.get("shape") is None:
+            options["shape"] = init.shape[-3:] if init.ndim > 2 else init.shape[1:]
+    sampler = Sampler(model, seed=seed, **options)
+    return sampler.collect(range(first, first + n), init=init, progress=progress)
+
+
+class Sampler:
+    """A model with every option settled. See `sample` for their meaning."""
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        seed: int | None = None,
+        steps_per_level: int | None = None,
+        step_size: float | None = None,
+        denoise: bool | None = None,
+        method: str | None = None,
+        evaluations: int | None = None,
+        sigmas: Ladder | None = None,
+        shape: Sequence[int] | None = None,
+        clamp: bool | None = None,
+        batch_size: int | None = None,
+        precision: str | None = None,
+        backend: str | None = None,
+        device: torch.device | str | None = None,
+        callback: Callback | None = None,
+    ) -> None:
+        subject = identify(model)
+        architecture, settings = subject.architecture, subject.sampling
+        ladder = subject.sigmas if sigmas is None else sigmas
+        shape = settings.shape if shape is None else shape
+        if ladder is None or shape is None:
+            name = "sigmas" if ladder is None else "shape"
+            why = subject.origins.get(name, "neither the model nor a config tells it")
+            raise ValueError(f"pass {name}=: {why}")
+        if architecture:
+            architecture.check_levels(len(ladder))
+        self.shape = as_shape(shape, architecture and architecture.channels)
+        self.schedule = make_schedule(
+            subject,
+            as_ladder(ladder).tolist(),
+            math.prod(self.shape),
+            method=method,
+            evaluations=evaluations,
+            steps_per_level=steps_per_level,
+            step_size=step_size,
+            denoise=denoise,
+        )
+        self.space = Space(architecture and architecture.input_transform, settings.data_range)
+        self.is_picture = bool(architecture) and self.shape[0] in (1, 3) and not settings.data_range
+        self.clamp = self.is_picture if clamp is None else clamp
+        self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
+        self.callback = callback
+        if seed is None:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+        self.seed = whole_number("seed", seed, limit=2**64)
+
+        backend = backend or subject.backend
+        device = device or subject.device
+        if device is None and architecture is None:
+            device = ladder.device if isinstance(ladder, Tensor) else "cpu"
+        self.choice = choose(resolve_device(device, backend), backend, precision or subject.precision)
+        self.source: Source
+        if architecture is None:
+            self.source = FunctionSource(subject.score, self.choice, self.shape)
+        else:
+            assert isinstance(subject.score, nn.Module)
+            self.source = NetworkSource(subject.score, self.choice, self.shape)
+
+    @property
+    def key(self) -> Tensor:
+        """The seed's 64 bits, as the kernels read them."""
+        return torch.tensor([self.seed], dtype=torch.uint64, device="cpu").view(torch.int64)
+
+    def collect(self, indices: Sequence[int], **options: Any) -> Tensor:
+        """All that `chunks` yields, as one tensor."""
+        size = 4 * len(indices) * math.prod(self.shape)
+        memory = _physical_memory()
+        if size > memory:
+            raise MemoryError(
+                f"{len(indices):,} images of shape {self.shape} need {size / 1e9:,.1f} GB, and "
+                f"this machine has {memory / 1e9:.1f}: draw them in parts with first=, or to disk "
+                "with `ncsn-fast sample`"
+            )
+        images = torch.empty(len(indices), *self.shape, dtype=torch.float32, device="cpu")
+        for part, chunk in self.chunks(indices, **options):
+            images[part] = chunk
+        return images
+
+    def chunks(
+        self,
+        indices: Sequence[int],
+        *,
+        init: Tensor | None = None,
+        known: Callable[[slice], Tensor] | None = None,
+        progress: bool | None = None,
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Finished images on the CPU, each chunk with its place in `indices`.
+
+        `known` gives a chunk's pixels to impose, with NaN for the free ones.
+        """
+        count, steps = len(indices), len(self.schedule.steps)
+        starts = None if init is None else self._checked_init(init, count)
+        chain = Chain(self.source, self.schedule, self.key, self.callback)
+        bar = tqdm(
+            total=count,
+            unit=" images",
+            bar_format=PROGRESS_FORMAT,
+            disable=None if progress is None else not progress,
+        )
+
+        def run_chunk(part: slice) -> Tensor:
+            chosen = torch.tensor(indices[part], device="cpu")
+            x = self.uniform_start(chosen) if starts is None else self._to_chain(starts[part])
+            imposed = None if known is None else self._to_chain(known(part))
+            if imposed is not None:
+                sigma = self.schedule.sigmas[self.schedule.steps[0].level]
+                z = philox.normal(self.key, chosen, 0, x[0].numel()).reshape(x.shape)
+                x = torch.where(imposed.isnan(), x, imposed + sigma * z.to(x))
+            bar.update(part.start - bar.n)
+
+            def advance(taken: int) -> None:
+                bar.update(min(taken * len(x) / steps, count - bar.n))
+
+            return self.space.to_data(chain.run(x, chosen, imposed, advance), self.clamp).cpu()
+
+        with bar:
+            limit = self.batch_size or self.source.chunk_size
+            yield from in_chunks(count, limit, run_chunk, self.source.free_memory)
+
+    def uniform_start(self, indices: Tensor) -> Tensor:
+        """In the chain's space, on the sampler's device."""
+        key, indices = self.key.to(self.choice.device), indices.to(self.choice.device)
+        unit = philox.uniform(key, indices, philox.START_DRAW, math.prod(self.shape))
+        return self.space.from_unit(unit.reshape(-1, *self.shape))
+
+    def _to_chain(self, images: Tensor) -> Tensor:
+        return self.space.from_data(images.detach().to(self.choice.device, torch.float32))
+
+    def _checked_init(self, init: Tensor, count: int) -> Tensor:
+        if init.shape not in (self.shape, (1, *self.shape), (count, *self.shape)):
+            raise ValueError(f"init has shape {list(init.shape)}, not {[count, *self.shape]}")
+        if not init.is_floating_point() or not self._to_chain(init).isfinite().all():
+            raise ValueError("init must hold finite floating-point values in the data's range")
+        return init.expand(count, *self.shape)
+
+
+def _physical_memory() -> float:
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

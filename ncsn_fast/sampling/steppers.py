@@ -1,0 +1,110 @@
+"""One step of a batch of chains: evaluate the score, then update."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ncsn_fast.backends.choice import Choice
+from ncsn_fast.backends.interface import Action, Backend, ChainState
+from ncsn_fast.engine.engine import adopt, plain_mode
+from ncsn_fast.network.model import Score
+from ncsn_fast.plan.operations import Plan
+
+FUNCTION_CHUNK_ELEMENTS = 2**18
+
+
+@dataclass
+class Stepper:
+    """`step` advances `state.x` by the step that `state.row` describes."""
+
+    state: ChainState
+    step: Action
+
+
+class Source(ABC):
+    """Lends steppers for one score on one device."""
+
+    choice: Choice
+    chunk_size: int
+    divide_by_sigma = False  # whether the output has still to be divided
+
+    @abstractmethod
+    def stepper(self, batch: int, masked: bool, precision: str) -> AbstractContextManager[Stepper]:
+        """`masked` steppers impose known pixels."""
+
+    def free_memory(self) -> None:  # noqa: B027
+        """Drop whatever is cached."""
+
+
+def _blank_state(x: Tensor, masked: bool) -> ChainState:
+    return ChainState(
+        x=x,
+        row=x.new_zeros(6),
+        seed=x.new_zeros(1, dtype=torch.int64),
+        indices=x.new_zeros(len(x), dtype=torch.int64),
+        known=torch.zeros_like(x) if masked else None,
+    )
+
+
+class FusedStepper(Stepper):
+    """Owns a program, the chain's state and the graph that replays both."""
+
+    def __init__(self, backend: Backend, plan: Plan, batch: int, masked: bool) -> None:
+        self.program = program = backend.program(plan, batch)
+        state = _blank_state(program.x, masked)
+        label = state.row[0]
+
+        def step() -> None:
+            program.labels.copy_(label)
+            program.run()
+            backend.langevin(state, program.output)
+
+        super().__init__(state, backend.capture(step))
+
+
+class NetworkSource(Source):
+    """NCSN or NCSNv2 on the fused engine."""
+
+    def __init__(self, module: nn.Module, choice: Choice, shape: tuple[int, ...]) -> None:
+        self.module, self.choice = module, choice  # the engine holds its module weakly
+        self.engine = engine = adopt(module).engine(module, choice)
+        self.plan = engine.plan(shape)
+        self.divide_by_sigma = engine.architecture.divide_by_sigma
+        with plain_mode(choice.device):
+            engine.refresh(thorough=True)
+            self.chunk_size = engine.backend(self.plan, choice.precision).chunk_size(self.plan)
+
+    def stepper(self, batch: int, masked: bool, precision: str) -> AbstractContextManager[Stepper]:
+        def build() -> FusedStepper:
+            return FusedStepper(self.engine.backend(self.plan, precision), self.plan, batch, masked)
+
+        key = (FusedStepper, batch, *self.plan.input, masked, precision)
+        return self.engine.pool.lease(key, build)
+
+    def free_memory(self) -> None:
+        self.engine.pool.clear()
+
+
+class FunctionSource(Source):
+    """Any `score(x, labels)`, called as it is. Only the update is fused."""
+
+    def __init__(self, score: Score, choice: Choice, shape: tuple[int, ...]) -> None:
+        self.score, self.choice, self.shape = score, choice, shape
+        self.chunk_size = max(1, FUNCTION_CHUNK_ELEMENTS // torch.Size(shape).numel())
+
+    @contextmanager
+    def stepper(self, batch: int, masked: bool, precision: str) -> Iterator[Stepper]:
+        x = torch.zeros(batch, *self.shape, dtype=torch.float32, device=self.choice.device)
+        state, langevin = _blank_state(x, masked), self.choice.backend_class.langevin
+
+        def step() -> None:
+            score = self.score(x.clone(), state.row[0].long().repeat(batch))
+            if score.shape != x.shape:
+                raise ValueError(f"the score has shape {list(score.shape)} for x of {list(x.shape)}")
+            langevin(state, score.detach().to(x).contiguous())
+
+        yield Stepper(state, step)

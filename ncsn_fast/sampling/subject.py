@@ -1,0 +1,57 @@
+"""Whatever `sample` is given as a model, and what that tells about how to sample it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ncsn_fast.checkpoint.load import load
+from ncsn_fast.checkpoint.save import describe_module
+from ncsn_fast.dropin.accelerated import Accelerated
+from ncsn_fast.engine.engine import adopt
+from ncsn_fast.network.architecture import Architecture
+from ncsn_fast.network.live import looks_like_ncsn, unwrap
+from ncsn_fast.network.model import Score
+from ncsn_fast.network.settings import SamplingSettings
+
+Model = Score | str | Path
+
+
+@dataclass(frozen=True)
+class Subject:
+    score: Score
+    architecture: Architecture | None = None  # None for a function that is not our network
+    sigmas: Tensor | None = None
+    sampling: SamplingSettings = field(default_factory=SamplingSettings)
+    origins: dict[str, str] = field(default_factory=dict)
+    device: torch.device | None = None  # where it has to run, or is already
+    precision: str | None = None
+    backend: str | None = None
+
+
+def identify(model: Model) -> Subject:
+    if isinstance(model, str | Path):
+        model = load(model)
+    if not callable(model):
+        raise TypeError(f"model is a module, a path or a score(x, labels), not {type(model).__name__}")
+    precision = backend = None
+    if isinstance(model, Accelerated):
+        model, precision, backend = model.module, model.precision, model.backend
+    weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
+    device = None if weight is None else weight.device
+    if not looks_like_ncsn(model):
+        return Subject(model, sigmas=getattr(model, "sigmas", None), device=device)
+    assert isinstance(model, nn.Module)
+    module = unwrap(model)
+    known = describe_module(module, adopt(module).architecture)
+    return Subject(
+        module,
+        known.architecture,
+        known.sigmas,
+        known.sampling,
+        known.origins,
+        device=None if weight is None or weight.is_cpu else device,
+        precision=precision,
+        backend=backend,
+    )
