@@ -1,8 +1,9 @@
-"""Writing a file so that its final name never holds a part of it."""
+"""Writing files and resuming folders, so that a kill at any moment loses nothing."""
 
 import os
+import reprlib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -24,3 +25,18 @@ def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """What killed writers left. Only for a caller that holds the folder's lock."""
+    for partial in folder.rglob(f".*{PARTIAL_SUFFIX}"):
+        partial.unlink()
+
+
+def differences(stored: Mapping[str, object], asked: Mapping[str, object]) -> str:
+    """In words, how the settings in a folder differ from those asked for; empty if they do not."""
+    return "; ".join(
+        f"{name} is {reprlib.repr(stored.get(name))} there, not {reprlib.repr(value)}"
+        for name, value in asked.items()
+        if stored.get(name) != value
+    )

@@ -60,7 +60,9 @@ class Backend(ABC):
             weight, bias = weights[f"{conv.name}.weight"], weights.get(f"{conv.name}.bias")
             bias = weight.new_zeros(len(weight)) if bias is None else bias
             norm = norm_table(weights, conv.norm, conv.source.channels) if conv.norm else None
-            plain = Layer(self._own(weight), self._own(bias), norm if norm is None else self._own(norm))
+            plain = Layer(
+                self._own(weight), self._own(bias), norm if norm is None else self._own(norm)
+            )
             packed = self.pack(conv, plain, is_first=conv is plan.operations[0])
             held = self.layers.setdefault(conv.name, packed)
             for name, tensor in vars(packed).items():

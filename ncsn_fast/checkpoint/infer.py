@@ -73,7 +73,9 @@ def apply_published(description: Description) -> None:
     """Fill what is still open from the released checkpoint that has this ladder, if one has."""
     architecture = description.architecture
     if "denoise" not in description.origins:
-        description.set("assumed: as published for this family", denoise=not architecture.conditional)
+        description.set(
+            "assumed: as published for this family", denoise=not architecture.conditional
+        )
     release = matching_release(architecture, description.sigmas)
     if release is None:
         return

@@ -41,7 +41,9 @@ def _config(description: Description) -> dict[str, dict[str, Any]]:
     if sigmas is None:
         raise ValueError("the official layout needs the noise levels: set the model's .sigmas")
     top, bottom = (float(f"{sigma:.7g}") for sigma in (sigmas[0], sigmas[-1]))
-    geometric = torch.allclose(sigmas, geometric_ladder(top, bottom, len(sigmas)), rtol=1e-5, atol=0)
+    geometric = torch.allclose(
+        sigmas, geometric_ladder(top, bottom, len(sigmas)), rtol=1e-5, atol=0
+    )
     conditional = architecture.conditional
     inexpressible = {
         "circular padding": architecture.circular_convs,

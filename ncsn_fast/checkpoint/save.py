@@ -1,13 +1,14 @@
 """`save`: a model as our one-file format, or in the official layout."""
 
+import hashlib
 from pathlib import Path
 
 from torch import nn
 
+from ncsn_fast.checkpoint.config import read_config
 from ncsn_fast.checkpoint.infer import Description, apply_config, apply_published, describe
 from ncsn_fast.checkpoint.native import write_native
 from ncsn_fast.checkpoint.official import write_official
-from ncsn_fast.checkpoint.config import read_config
 from ncsn_fast.network.architecture import Architecture
 from ncsn_fast.network.live import read_architecture, unwrap
 from ncsn_fast.network.model import ScoreNetwork
@@ -24,6 +25,13 @@ def save(model: nn.Module, path: str | Path) -> None:
     description = describe_module(module, read_architecture(module))
     write = write_official if path.suffix in (".pth", ".pt") else write_native
     write(path, description, dict(module.named_parameters()))
+
+
+def weights_digest(module: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for _, weight in sorted(module.named_parameters(), key=lambda item: item[0]):
+        digest.update(weight.detach().float().cpu().contiguous().numpy())
+    return digest.hexdigest()[:16]
 
 
 def describe_module(module: nn.Module, architecture: Architecture) -> Description:

@@ -96,7 +96,9 @@ def _checked_labels(given: Tensor | int, x: Tensor, levels: int) -> Tensor:
         return labels.long().clamp(0, levels - 1)  # a capture cannot read them, nor raise
     values = labels.tolist()
     if values and not 0 <= min(values) <= max(values) < levels:
-        raise ValueError(f"labels must be in 0..{levels - 1}, and span {min(values)}..{max(values)}")
+        raise ValueError(
+            f"labels must be in 0..{levels - 1}, and span {min(values)}..{max(values)}"
+        )
     if labels.is_cpu and len(values) == 1:  # a fill can be captured, where a copy cannot
         return torch.full((1,), values[0], device=x.device)
     return labels.to(x.device, torch.int64)

@@ -38,8 +38,12 @@ class WeightWatch:
         ]
         self.parameters = dict(module.named_parameters())
         weights = [weight.detach() for weight in self.parameters.values()]
-        self.versioned = [weight for weight in self.parameters.values() if not weight.is_inference()]
-        self.heads = [weight.as_strided([min(HEAD_VALUES, weight.numel())], [1]) for weight in weights]
+        self.versioned = [
+            weight for weight in self.parameters.values() if not weight.is_inference()
+        ]
+        self.heads = [
+            weight.as_strided([min(HEAD_VALUES, weight.numel())], [1]) for weight in weights
+        ]
         self.marks, self.head_values = self._marks(), torch.cat(self.heads)
         self.checksums = self._checksums(module)
 

@@ -141,6 +141,8 @@ def _likely_cause(theirs: Tensor, scores: list[Tensor], tolerance: float) -> str
     for squash in (torch.sigmoid, torch.tanh):
         if any(_error(theirs, squash(score)) < tolerance for score in scores):
             return f"It puts a {squash.__name__} on its output, which is not supported."
-    if (torch.cosine_similarity(theirs.flatten(1), scores[0].flatten(1)).abs() > 1 - tolerance**2).all():
+    if (
+        torch.cosine_similarity(theirs.flatten(1), scores[0].flatten(1)).abs() > 1 - tolerance**2
+    ).all():
         return "It scales its output by something other than 1 / .sigmas[labels]."
     return "Its forward, a block or a hook computes something that the official code does not."

@@ -58,7 +58,9 @@ class Chain:
                 for precision in precisions:
                     if precision not in steppers:
                         lease = self.source.stepper(len(x), known is not None, precision)
-                        steppers[precision] = self._ready(leases.enter_context(lease), indices, known)
+                        steppers[precision] = self._ready(
+                            leases.enter_context(lease), indices, known
+                        )
                     state = self._take_steps(steppers[precision], x, segment, advance)
                     if _read(state.abs().max()) <= bound:  # false for NaN
                         break
@@ -97,7 +99,9 @@ class Chain:
         if not isinstance(changed, Tensor):
             return x
         if changed.shape != x.shape:
-            raise ValueError(f"the callback returned {list(changed.shape)} for x of {list(x.shape)}")
+            raise ValueError(
+                f"the callback returned {list(changed.shape)} for x of {list(x.shape)}"
+            )
         return changed
 
     def _divergence(self, segment: range) -> str:

@@ -109,7 +109,9 @@ class Sampler:
         device = device or subject.device
         if device is None and architecture is None:
             device = ladder.device if isinstance(ladder, Tensor) else "cpu"
-        self.choice = choose(resolve_device(device, backend), backend, precision or subject.precision)
+        self.choice = choose(
+            resolve_device(device, backend), backend, precision or subject.precision
+        )
         self.source: Source
         if architecture is None:
             self.source = FunctionSource(subject.score, self.choice, self.shape)

@@ -42,7 +42,9 @@ class Schedule:
         return torch.stack([level, draw, drift, noise, carry, next_sigma], dim=1).float()
 
 
-def annealed_langevin(sigmas: Sequence[float], steps_per_level: int, step_size: float) -> list[Step]:
+def annealed_langevin(
+    sigmas: Sequence[float], steps_per_level: int, step_size: float
+) -> list[Step]:
     """Song & Ermon's chain, with the released code's step: twice that printed in the 2019 paper."""
     if steps_per_level * len(sigmas) >= MAX_STEPS:
         raise ValueError(f"a chain can have up to {MAX_STEPS - 1:,} steps")

@@ -104,7 +104,9 @@ class FunctionSource(Source):
         def step() -> None:
             score = self.score(x.clone(), state.row[0].long().repeat(batch))
             if score.shape != x.shape:
-                raise ValueError(f"the score has shape {list(score.shape)} for x of {list(x.shape)}")
+                raise ValueError(
+                    f"the score has shape {list(score.shape)} for x of {list(x.shape)}"
+                )
             langevin(state, score.detach().to(x).contiguous())
 
         yield Stepper(state, step)

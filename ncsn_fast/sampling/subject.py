@@ -34,7 +34,9 @@ def identify(model: Model) -> Subject:
     if isinstance(model, str | Path):
         model = load(model)
     if not callable(model):
-        raise TypeError(f"model is a module, a path or a score(x, labels), not {type(model).__name__}")
+        raise TypeError(
+            f"model is a module, a path or a score(x, labels), not {type(model).__name__}"
+        )
     precision = backend = None
     if isinstance(model, Accelerated):
         model, precision, backend = model.module, model.precision, model.backend

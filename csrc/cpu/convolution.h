@@ -1,0 +1,116 @@
+// The fused convolution: blocks of tiles go through the input transform, 36 products and back.
+#pragma once
+
+#include "gemm.h"
+#include "input_transform.h"
+#include "norm.h"
+#include "output_transform.h"
+
+namespace ncsn {
+namespace {
+
+// With fewer tiles than this each, threads would spend their time on the same weights.
+constexpr int kFewestOwnTiles = 32;
+constexpr Index kCachedWeightFloats = 1 << 16;
+
+// Patches are numbered through all of a group's images.
+struct Block {
+  Index first, end;
+  int tiles;
+};
+
+// Calls body(image, patch number, patch, its first tile in the block, channel block) for this
+// thread's share, channel block by channel block, which is the order in memory.
+template <class Body>
+NCSN_INLINE void for_each_patch(const Operation& op, Block block, int channel_blocks, Team team, Body body) {
+  const Index items = (block.end - block.first) * channel_blocks;
+  const Index begin = team.begin(items), end = team.end(items);
+  const Index first_image = block.first / op.patch_count, first_patch = block.first % op.patch_count;
+  Index item = 0;
+  for (int channel_block = 0; channel_block < channel_blocks; ++channel_block) {
+    Index image = first_image, within = first_patch;
+    int tile = 0;
+    for (Index number = block.first; number < block.end; ++number, ++item) {
+      const Patch patch = op.patches[within];
+      if (item >= begin && item < end) body(image, number, patch, tile, channel_block);
+      tile += patch.tiles();
+      if (++within == op.patch_count) within = 0, ++image;
+    }
+  }
+}
+
+void multiply_block(const Operation& op, int tiles, const Vec* inputs, Vec* outputs, Index step, Team team) {
+  const int panels = op.target.blocks / op.panel_blocks;
+  const Index panel_vectors = Index(op.source.channels) * op.panel_blocks;
+  const Index items = Index(__builtin_popcountll(op.active)) * panels;
+  const Index begin = team.begin(items), end = team.end(items);
+  Index item = 0;
+  for (int position = 0; position < kPositions; ++position, inputs += step, outputs += step) {
+    if (!(op.active >> position & 1)) {
+      const Index count = Index(tiles) * op.target.blocks;
+      for (Index i = team.begin(count); i < team.end(count); ++i) outputs[i] = Vec{};
+      continue;
+    }
+    for (int panel = 0; panel < panels; ++panel, ++item) {
+      if (item < begin || item >= end) continue;
+      multiply({reinterpret_cast<const float*>(inputs), vectors(op.weights) + item * panel_vectors,
+                outputs + Index(panel) * op.panel_blocks * tiles, op.source.channels, tiles, nullptr},
+               op.panel_blocks);
+    }
+  }
+}
+
+void convolve_block(const Operation& op, const Group& group, Block block, Team team) {
+  const Index step = position_floats(op, block.tiles, kLanes) / kLanes;
+  Vec* const outputs = vectors(team.size > 1 ? group.team_tiles : group.own_tiles);
+  // A lone thread writes each position's result over the inputs that it has just finished with.
+  Vec* const inputs = outputs + (team.size > 1 ? kPositions : 1) * step;
+
+  for_each_patch(op, block, op.source.blocks, team, [&](Index image, Index, Patch patch, int tile, int channel_block) {
+    const Affine affine = affine_of(op, group, image, channel_block);
+    transform_patch(op, patch, plane(op.source, group.slot + image, channel_block), affine.scale,
+                    affine.shift, inputs + Index(channel_block) * block.tiles + tile, step);
+  });
+  team.barrier();
+  multiply_block(op, block.tiles, inputs, outputs, step, team);
+  team.barrier();
+  for_each_patch(op, block, op.target.blocks, team, [&](Index image, Index number, Patch patch, int tile, int channel_block) {
+    finish_patch(op, patch, {outputs + Index(channel_block) * block.tiles + tile, step,
+                             group.slot + image, channel_block, partial_of(op, group, number, channel_block)});
+  });
+}
+
+// Cuts patches [first, end) into blocks of about equal size, none over `most` tiles.
+void convolve_patches(const Operation& op, const Group& group, Index first, Index end, int most, Team team) {
+  const auto tiles_of = [&](Index number) { return op.patches[number % op.patch_count].tiles(); };
+  Index left = 0;
+  for (Index number = first; number < end; ++number) left += tiles_of(number);
+  while (first < end) {
+    const Index even = left / ((left + most - 1) / most);
+    Block block = {first, first, 0};
+    while (block.end < end && block.tiles < even && block.tiles + tiles_of(block.end) <= most)
+      block.tiles += tiles_of(block.end++);
+    convolve_block(op, group, block, team);
+    first = block.end;
+    left -= block.tiles;
+    if (first < end) team.barrier();
+  }
+}
+
+void convolve(const Operation& op, const Group& group, Team team) {
+  const Index patches = Index(group.images) * op.patch_count;
+  const bool small = Index(kPositions) * op.source.channels * op.target.channels <= kCachedWeightFloats;
+  const bool plenty = Index(group.images) * op.tiles >= Index(team.size) * kFewestOwnTiles;
+  if (team.size == 1 || plenty || (small && patches >= team.size))
+    convolve_patches(op, group, team.begin(patches), team.end(patches), op.block_tiles, {0, 1});
+  else
+    convolve_patches(op, group, 0, patches, op.block_tiles * (team.size / 2), team);
+  if (!op.emits_statistics) return;
+  team.barrier();
+  const Index planes = Index(group.images) * op.target.blocks;
+  for (Index i = team.begin(planes); i < team.end(planes); ++i)
+    merge_statistics(op, group, i / op.target.blocks, i % op.target.blocks);
+}
+
+}  // namespace
+}  // namespace ncsn

@@ -1,0 +1,74 @@
+// The small matrix products of one Winograd position: [tiles x inputs] by [inputs x outputs].
+#pragma once
+
+#include <utility>
+
+#include "vector.h"
+
+namespace ncsn {
+namespace {
+
+constexpr int kPanelBlocks = kRegisters == 32 ? 4 : 2;
+constexpr int kLineFloats = 16;
+
+// Tiles are [channel block][tile][lane], on both sides.
+struct Product {
+  const float* inputs;
+  const Vec* panel;  // [input channel][blocks]
+  Vec* outputs;
+  int channels, tiles;
+  const float* ahead;  // weights that are needed next, fetched a line an input channel
+};
+
+constexpr int most_rows(int blocks) { return blocks == 1 ? kRegisters / 2 : kRegisters * 3 / 4 / blocks; }
+
+template <int kBlocks, int kRows>
+void multiply_rows(const Product& product) {
+  Vec sums[kRows][kBlocks] = {};
+  const Vec* weights = product.panel;
+  const float *inputs = product.inputs, *ahead = product.ahead;
+  for (int left = product.channels; left > 0; left -= kLanes, inputs += product.tiles * kLanes) {
+    const float* const end = inputs + lesser(left, kLanes);
+#pragma GCC unroll 1
+    for (const float* input = inputs; input != end; ++input, weights += kBlocks) {
+      __builtin_prefetch(ahead, 0, 2);
+      ahead += kLineFloats;
+      NCSN_UNROLL for (int row = 0; row < kRows; ++row)
+        NCSN_UNROLL for (int block = 0; block < kBlocks; ++block)
+          sums[row][block] += weights[block] * input[row * kLanes];
+    }
+  }
+  Vec* const outputs = product.outputs;
+  const Index tiles = product.tiles;
+  NCSN_UNROLL for (int block = 0; block < kBlocks; ++block)
+    NCSN_UNROLL for (int row = 0; row < kRows; ++row) outputs[block * tiles + row] = sums[row][block];
+}
+
+template <int kBlocks, int... kRows>
+NCSN_INLINE void multiply_panel(Product product, std::integer_sequence<int, kRows...>) {
+  static constexpr void (*kernels[])(const Product&) = {multiply_rows<kBlocks, kRows + 1>...};
+  constexpr int kMost = sizeof...(kRows);
+  const Index panel_floats = Index(product.channels) * kBlocks * kLanes;
+  const float* const next = reinterpret_cast<const float*>(product.panel) + panel_floats;
+  const int passes = (product.tiles + kMost - 1) / kMost;
+  const int rows = product.tiles / passes, longer = product.tiles - rows * passes;
+  for (int pass = 0; pass < passes; ++pass) {
+    const int count = rows + (pass < longer);
+    const Index fetched = Index(pass) * product.channels * kLineFloats;
+    product.ahead = next + (fetched < panel_floats ? fetched : 0);
+    kernels[count - 1](product);
+    product.inputs += count * kLanes;
+    product.outputs += count;
+  }
+}
+
+template <int kBlocks = kPanelBlocks>
+NCSN_INLINE void multiply(const Product& product, int blocks) {
+  if (blocks == kBlocks)
+    multiply_panel<kBlocks>(product, std::make_integer_sequence<int, most_rows(kBlocks)>());
+  else if constexpr (kBlocks > 1)
+    multiply<kBlocks - 1>(product, blocks);
+}
+
+}  // namespace
+}  // namespace ncsn

@@ -1,0 +1,45 @@
+// A plan bound to its working memory, and the sharing of images among threads.
+#pragma once
+
+#include <cstdlib>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "types.h"
+
+namespace ncsn {
+
+class Network {
+ public:
+  // `buffers` numbers each operation's maps: the source, the target, then the residuals.
+  Network(const InstructionSet& isa, std::vector<Operation> operations,
+          std::vector<std::vector<int>> buffers, bool centre_input, int batch);
+
+  void run(const float* x, const std::int32_t* labels, float* output, int threads);
+  // Allocates for this many threads, and returns the bytes held.
+  Index reserve(int threads);
+
+ private:
+  struct Free {
+    void operator()(float* values) const { std::free(values); }
+  };
+
+  float* allocate(Index floats);
+  void run_thread(Group whole, Team team, int& next_group) const;
+
+  const InstructionSet& isa_;
+  std::vector<Operation> operations_;
+  std::vector<std::vector<int>> buffers_;
+  std::vector<std::vector<Patch>> patches_;
+  bool centre_input_;
+  int batch_, group_images_ = 1, threads_ = 0;
+  Index products_ = 0;  // multiplications an image
+  Index affine_floats_ = 0, partial_floats_ = 0, tile_floats_ = 0, bytes_ = 0;
+  float *affine_ = nullptr, *partials_ = nullptr, *tiles_ = nullptr;
+  std::vector<std::unique_ptr<float, Free>> memory_;
+};
+
+void run_langevin(const InstructionSet& isa, const Update& update, Index images, int threads);
+
+}  // namespace ncsn

@@ -1,0 +1,110 @@
+// Plain data shared by the scheduler and the kernels of every instruction set.
+#pragma once
+
+#include <cstdint>
+
+namespace ncsn {
+
+using Index = std::int64_t;
+
+constexpr int kTile = 4;  // Winograd F(4x4, 3x3): 4x4 outputs from 6x6 inputs
+constexpr int kSpan = 6;
+constexpr int kPositions = kSpan * kSpan;
+constexpr int kPatchTiles = 4;  // a side
+constexpr int kMostLanes = 16;
+
+enum class Activation { none, elu, relu, lrelu, swish };
+enum class Kind { conv, mean_pool, max_pool, resize };
+
+// A feature map for each image slot: [slot][channel block][y][x][lane]. Padding lanes hold zeros.
+struct Map {
+  int channels, blocks, height, width;
+  float* values;
+  float* moments;  // [slot][mean, variance][block][lane]
+
+  Index pixels() const { return Index(height) * width; }
+};
+
+// A dilated convolution is dilation^2 plain ones on interleaved sub-grids. A patch is a rectangle
+// of one sub-grid, the unit in which inputs are activated and statistics are gathered.
+struct Patch {
+  int y, x;        // its first pixel
+  int rows, cols;  // in sub-grid steps
+
+  int tile_rows() const { return (rows + kTile - 1) / kTile; }
+  int tile_cols() const { return (cols + kTile - 1) / kTile; }
+  int tiles() const { return tile_rows() * tile_cols(); }
+};
+
+struct Operation {
+  Kind kind;
+  Map source, target;
+  const float* norm;  // [level][gamma, alpha, beta][block][lane], or null
+  int norm_levels;
+
+  // Convolutions only.
+  Activation before, after;
+  const float* weights;        // [active position][panel][input channel][panel_blocks][lane]
+  const float* bias;           // [block][lane]
+  std::uint64_t active;        // a bit a Winograd position; the others contribute nothing
+  int panel_blocks, dilation;
+  bool circular, halve, emits_statistics;
+  int residual_count;
+  Map residuals[2];
+  const Patch* patches;  // of one image
+  int patch_count, tiles, block_tiles;
+};
+
+// The threads that work on one group of images together.
+struct Team {
+  int rank, size;
+
+  Index begin(Index count) const { return count * rank / size; }
+  Index end(Index count) const { return count * (rank + 1) / size; }
+  void barrier() const {
+    if (size > 1) {
+#pragma omp barrier
+    }
+  }
+};
+
+// Images that go through the network together, and the working memory that they have.
+struct Group {
+  int slot, images;
+  const float* x;  // [image][channel][y][x]
+  const std::int32_t* labels;
+  float* output;
+  float* affine;       // [image][scale, shift][block][lane]
+  float* partials;     // [image][patch][block][mean, sum of squared deviations][lane]
+  float* own_tiles;    // this thread's transformed tiles
+  float* team_tiles;   // every thread's, end to end
+};
+
+struct Update {
+  float* x;
+  const float *output, *known, *row;
+  const std::int64_t* indices;
+  std::uint64_t seed;
+  Index values;  // an image
+};
+
+struct InstructionSet {
+  const char* name;
+  int lanes, panel_blocks;
+  void (*run_group)(const Operation* operations, int count, bool centre_input, Group, Team);
+  // Images times `chunks_of(values)` is the range of [begin, end).
+  void (*langevin)(const Update&, Index begin, Index end);
+};
+
+constexpr Index kUpdateChunk = 256;  // Philox counters
+inline Index chunks_of(Index values) { return (values + 4 * kUpdateChunk - 1) / (4 * kUpdateChunk); }
+
+// One position's share of a block of tiles. The odd line keeps positions in different cache sets.
+inline Index position_floats(const Operation& op, Index tiles, int lanes) {
+  const int blocks = op.source.blocks > op.target.blocks ? op.source.blocks : op.target.blocks;
+  return ((tiles * blocks * lanes / kMostLanes + 1) | 1) * kMostLanes;
+}
+
+extern const InstructionSet avx512, avx2, baseline;
+
+}  // namespace ncsn

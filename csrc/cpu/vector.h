@@ -1,0 +1,78 @@
+// The widest vector of this translation unit's instruction set, and elementary functions on it.
+#pragma once
+
+#include "types.h"
+
+#define NCSN_INLINE inline __attribute__((always_inline))
+#define NCSN_UNROLL _Pragma("GCC unroll 16")
+
+// Everything that is compiled once for each instruction set has internal linkage.
+namespace ncsn {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes), may_alias));
+typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
+
+template <class T>
+NCSN_INLINE T lesser(T a, T b) { return b < a ? b : a; }
+template <class T>
+NCSN_INLINE T greater(T a, T b) { return b > a ? b : a; }
+
+NCSN_INLINE Vec splat(float value) { return value - Vec{}; }
+NCSN_INLINE Vec* vectors(float* values) { return reinterpret_cast<Vec*>(values); }
+NCSN_INLINE const Vec* vectors(const float* values) { return reinterpret_cast<const Vec*>(values); }
+
+NCSN_INLINE Vec* plane(const Map& map, Index slot, int block) {
+  return vectors(map.values) + (slot * map.blocks + block) * map.pixels();
+}
+
+NCSN_INLINE Vec square_root(Vec x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+
+// e^x - 1 for x < 88, as 2^n (e^r - 1) + (2^n - 1) with |r| <= ln(2) / 2.
+NCSN_INLINE Vec exp_minus_one(Vec x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves n + 127 in the low bits
+  x = greater(x, splat(-80));
+  const Vec rounded = x * 1.44269504f + kRounder;
+  const Vec r = x - (rounded - kRounder) * 0.693147181f;
+  const Vec power = Vec(Words(rounded) << 23);
+  const Vec series = 1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))));
+  return power * (r + r * r * series) + (power - 1);
+}
+
+template <Activation kind>
+NCSN_INLINE Vec activate(Vec x) {
+  if constexpr (kind == Activation::elu) return x > 0 ? x : exp_minus_one(x);
+  if constexpr (kind == Activation::relu) return greater(x, Vec{});
+  if constexpr (kind == Activation::lrelu) return greater(x, 0.2f * x);
+  if constexpr (kind == Activation::swish) return x / (2 + exp_minus_one(lesser(-x, splat(80))));
+  return x;
+}
+
+// Calls body.template operator()<kind>(), so that loops in the body hold no switch.
+template <class Body>
+NCSN_INLINE void with_activation(Activation kind, Body body) {
+  switch (kind) {
+    case Activation::none: return body.template operator()<Activation::none>();
+    case Activation::elu: return body.template operator()<Activation::elu>();
+    case Activation::relu: return body.template operator()<Activation::relu>();
+    case Activation::lrelu: return body.template operator()<Activation::lrelu>();
+    case Activation::swish: return body.template operator()<Activation::swish>();
+  }
+}
+
+}  // namespace
+}  // namespace ncsn

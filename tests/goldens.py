@@ -1,0 +1,51 @@
+"""The official implementations' outputs in tests/data, and the networks that they came from."""
+
+import json
+import math
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ncsn_fast.checkpoint.load import circular_convs
+from ncsn_fast.network.model import assemble
+from ncsn_fast.network.recognise import recognise
+
+DATA = Path(__file__).parent / "data"
+SCORES = sorted(path.stem for path in (DATA / "scores").glob("*.npz"))
+CHAINS = sorted(path.stem for path in (DATA / "chains").glob("*.npz"))
+TRAINED = ["ncsn_fashion", "ncsnv2_fashion"]
+
+
+def arrays(path):
+    with np.load(path) as stored:
+        return {k: v.item() if v.ndim == 0 else torch.from_numpy(v) for k, v in stored.items()}
+
+
+def synthetic_weight(key, shape):
+    z = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(shape)
+    if len(shape) == 4:
+        z = z * 0.8 / math.sqrt(math.prod(shape[1:]))
+    else:
+        z = 0.1 * z if key.endswith((".bias", ".beta")) else 0.8 + 0.2 * z
+    return torch.from_numpy(z).float()
+
+
+def golden(name):
+    """A new copy of the network, and its x, labels and score."""
+    case = arrays(DATA / "scores" / f"{name}.npz")
+    case |= json.loads(case["meta"])
+    shapes = {key: shape for key, shape in case["shapes"].items() if key != "sigmas"}
+    weights = {key: synthetic_weight(key, shape) for key, shape in shapes.items()}
+    architecture, options = recognise(weights), dict(case["options"])
+    circular = circular_convs(architecture, options.pop("padding", "zeros"))
+    architecture = replace(architecture, circular_convs=circular, **options)
+    return assemble(architecture, weights, case["sigmas"].float()), case
+
+
+def error(actual, expected):
+    """The worst sample's relative L2 error; NaN fails every comparison."""
+    actual, expected = (tensor.detach().cpu().double().flatten(1) for tensor in (actual, expected))
+    return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
