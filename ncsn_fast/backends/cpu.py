@@ -54,7 +54,11 @@ class CpuBackend(Backend):
                 steps.append({"kind": _cpu.Kind.resize, "values": [op.source, op.target]})
                 continue
             layer, source = self.layers[op.name], op.source
-            norm = {} if layer.norm is None else {"norm": layer.norm.data_ptr(), "norm_levels": len(layer.norm)}
+            norm = (
+                {}
+                if layer.norm is None
+                else {"norm": layer.norm.data_ptr(), "norm_levels": len(layer.norm)}
+            )
             if op.pool:
                 assert not op.activate_input
                 assert op.pool == "mean" or not norm
@@ -97,4 +101,6 @@ class CpuBackend(Backend):
         tensors = state.x, output, state.known, state.row, state.indices, state.seed
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         images = len(state.x)
-        _cpu.langevin(cls.isa, *addresses, images, state.x.numel() // images, torch.get_num_threads())
+        _cpu.langevin(
+            cls.isa, *addresses, images, state.x.numel() // images, torch.get_num_threads()
+        )

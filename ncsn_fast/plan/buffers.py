@@ -8,7 +8,7 @@ from ncsn_fast.plan.operations import Conv, Operation, Value
 
 
 def share_buffers(operations: list[Operation]) -> tuple[Operation, ...]:
-    """Renumber the buffers. Those that share one have the same shape."""
+    """Renumber the buffers. Values that share one have the same shape; input and output share none."""
     last_read = {value: index for index, op in enumerate(operations) for value in op.reads}
     free: defaultdict[tuple[int, ...], list[Value]] = defaultdict(list)
     placed = {operations[0].source: operations[0].source}
@@ -16,13 +16,13 @@ def share_buffers(operations: list[Operation]) -> tuple[Operation, ...]:
     renumbered: list[Operation] = []
     for index, op in enumerate(operations):
         # The buffer freed last is the likeliest to be still in the cache.
-        spare = free[op.target[1:]]
+        spare = free[op.target[1:]] if op is not operations[-1] else []
         placed[op.target] = spare.pop() if spare else op.target._replace(buffer=next(numbers))
         moved = replace(op, source=placed[op.source], target=placed[op.target])
         if isinstance(moved, Conv):
             moved = replace(moved, residuals=tuple(placed[value] for value in moved.residuals))
         renumbered.append(moved)
         for value in dict.fromkeys(op.reads):
-            if last_read[value] == index and index > 0:  # the input's buffer stays its own
+            if last_read[value] == index and index > 0:
                 free[value[1:]].append(placed[value])
     return tuple(renumbered)

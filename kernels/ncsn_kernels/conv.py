@@ -1,0 +1,230 @@
+"""The dilated convolution as an implicit GEMM on tensor cores, with its epilogue."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ncsn_kernels.epilogue import Epilogue, Tile, finish_tile, locate, tile_pixels
+from ncsn_kernels.prologue import Norm, block_pixels, norm_arguments, prepare_pixels
+from ncsn_kernels.statistics import norm_affine
+
+ROW_BYTES = 128  # of one step's input channels: the widest swizzle
+RUN_TIME_SIZES = ["source_height", "source_width", "dilation", "flags", "height", "width"]
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Channel counts are multiples of 16. An even kernel has stride 2: it includes a 2x2 mean."""
+
+    source: Tensor  # [N, H, W, inputs]
+    weight: Tensor  # [outputs, kernel, kernel, inputs]
+    dilation: int
+    circular: bool
+
+    @property
+    def stride(self) -> int:
+        return 2 - self.weight.shape[1] % 2
+
+    @property
+    def padding(self) -> int:
+        return self.dilation * ((self.weight.shape[1] - 1) // 2)
+
+    @property
+    def step_inputs(self) -> int:
+        inputs = self.source.shape[3]
+        return min(inputs & -inputs, ROW_BYTES // self.source.itemsize)
+
+    @property
+    def suits_tma(self) -> bool:
+        return self.stride == 1 and not self.circular
+
+    def arguments(self, tile: Tile, tma: bool) -> dict[str, Any]:
+        source: Any = self.source
+        weight: Any = self.weight.flatten(1)
+        if tma:
+            box = [1, tile.rows, tile.columns, self.step_inputs]
+            source = TensorDescriptor.from_tensor(source, box)
+            weight = TensorDescriptor.from_tensor(weight, [tile.channels, self.step_inputs])
+        return {
+            "source": source,
+            "weight": weight,
+            "source_height": self.source.shape[1],
+            "source_width": self.source.shape[2],
+            "dilation": self.dilation,
+            "INPUTS": self.source.shape[3],
+            "STEP_INPUTS": self.step_inputs,
+            "KERNEL": self.weight.shape[1],
+            "CIRCULAR": self.circular,
+            "TMA": tma,
+            # Three TF32 products give fp32's accuracy on tensor cores.
+            "PRECISION": "tf32x3" if self.source.dtype == torch.float32 else None,
+        }
+
+
+@triton.jit
+def _convolve_tile(
+    number: tl.tensor,
+    inputs: tl.tuple,
+    outputs: tl.tuple,
+    height: tl.tensor,
+    width: tl.tensor,
+    INPUTS: tl.constexpr,
+    STEP_INPUTS: tl.constexpr,
+    KERNEL: tl.constexpr,
+    CIRCULAR: tl.constexpr,
+    TMA: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    TILE_CHANNELS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    """The sums are [channels, pixels].
+
+    This way round, both operands go from shared memory straight to the tensor cores, and a
+    channel's statistics stay within four threads.
+    """
+    place = locate(number, height, width, CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS)
+    image, _, top, left, channel = place
+    source, weight, source_height, source_width, dilation = inputs
+    stride: tl.constexpr = 2 - KERNEL % 2
+    steps_a_tap: tl.constexpr = INPUTS // STEP_INPUTS
+    if not TMA:
+        rows, columns = tile_pixels(top, left, TILE_ROWS, TILE_COLUMNS)
+        lanes = tl.arange(0, STEP_INPUTS)[None, :]
+        # Channels past the last repeat the first ones, and the epilogue drops them.
+        filters = (channel + tl.arange(0, TILE_CHANNELS)) % CHANNELS
+        filter_at = filters[:, None] * (KERNEL * KERNEL * INPUTS) + lanes
+        plane = source + image.to(tl.int64) * source_height * source_width * INPUTS
+
+    sums = tl.zeros([TILE_CHANNELS, TILE_ROWS * TILE_COLUMNS], tl.float32)
+    for step in range(KERNEL * KERNEL * steps_a_tap):
+        tap = step // steps_a_tap
+        lane = (step - tap * steps_a_tap) * STEP_INPUTS
+        down = (tap // KERNEL - (KERNEL - 1) // 2) * dilation
+        right = (tap - tap // KERNEL * KERNEL - (KERNEL - 1) // 2) * dilation
+        if TMA:  # it reads zeros outside the image, which is the padding
+            x = source.load([image, top + down, left + right, lane])
+            x = x.reshape(TILE_ROWS * TILE_COLUMNS, STEP_INPUTS)
+            w = weight.load([channel, step * STEP_INPUTS])
+        else:
+            y_at, x_at = rows * stride + down, columns * stride + right
+            if CIRCULAR:
+                y_at, x_at = _wrap(y_at, source_height), _wrap(x_at, source_width)
+            inside = (y_at >= 0) & (y_at < source_height) & (x_at >= 0) & (x_at < source_width)
+            pixel_at = ((y_at * source_width + x_at) * INPUTS)[:, None] + lanes
+            x = tl.load(plane + lane + pixel_at, mask=inside[:, None], other=0.0)
+            w = tl.load(weight + step * STEP_INPUTS + filter_at)
+        sums = tl.dot(w, x.T, sums, input_precision=PRECISION)
+    elements: tl.constexpr = TILE_CHANNELS * TILE_ROWS * TILE_COLUMNS
+    finish_tile(
+        sums, place, outputs, height, width, ACTIVATION, CHANNELS, TILE_CHANNELS, TILE_ROWS,
+        TILE_COLUMNS, PARTS=4 if elements >= 128 * 128 else 2 if elements >= 64 * 128 else 1,
+    )  # fmt: skip
+
+
+@triton.jit
+def _wrap(at: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return tl.where(at < 0, at + size, tl.where(at >= size, at - size, at))
+
+
+@triton.jit(do_not_specialize=[*RUN_TIME_SIZES, "levels", "tail_activates"])
+def conv_kernel(
+    source: tl.tensor,
+    weight: tl.tensor,
+    source_height: tl.tensor,
+    source_width: tl.tensor,
+    dilation: tl.tensor,
+    bias: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    target: tl.tensor,
+    activated: tl.tensor,
+    statistics: tl.tensor,
+    flags: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    INPUTS: tl.constexpr,
+    STEP_INPUTS: tl.constexpr,
+    KERNEL: tl.constexpr,
+    CIRCULAR: tl.constexpr,
+    TMA: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    TILE_CHANNELS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    # With a table, a program owns a whole image, and goes on to the next layer's prologue.
+    table: tl.tensor,
+    levels: tl.tensor,
+    labels: tl.tensor,
+    tail_activates: tl.tensor,
+    REAL_CHANNELS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr,
+) -> None:
+    inputs = source, weight, source_height, source_width, dilation
+    outputs = bias, first, second, target, activated, statistics, flags
+    tiles = tl.cdiv(height, TILE_ROWS) * tl.cdiv(width, TILE_COLUMNS)
+    if table is None:
+        _convolve_tile(
+            tl.program_id(0), inputs, outputs, height, width, INPUTS, STEP_INPUTS, KERNEL, CIRCULAR,
+            TMA, PRECISION, ACTIVATION, CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS,
+        )  # fmt: skip
+    else:
+        image, own = tl.program_id(0), tiles * ((CHANNELS + TILE_CHANNELS - 1) // TILE_CHANNELS)
+        number = image * own
+        while number < (image + 1) * own:
+            _convolve_tile(
+                number, inputs, outputs, height, width, INPUTS, STEP_INPUTS, KERNEL, CIRCULAR,
+                TMA, PRECISION, ACTIVATION, CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS,
+            )  # fmt: skip
+            number += 1
+        tl.debug_barrier()  # the tail reads what the program's other threads have stored
+        scale, shift = norm_affine(
+            statistics, tiles, table, levels, labels, image, REAL_CHANNELS, CHANNELS, BLOCK_CHANNELS
+        )
+        base = image.to(tl.int64) * height * width * CHANNELS
+        prepare_pixels(
+            target + base, activated + base, tl.zeros_like(image), height * width, scale, shift,
+            tail_activates, ACTIVATION, CHANNELS, BLOCK_CHANNELS, BLOCK_PIXELS,
+        )  # fmt: skip
+
+
+def conv(convolution: Convolution, epilogue: Epilogue, tile: Tile, tma: bool) -> None:
+    """A program a tile."""
+    conv_kernel[(tile.programs(epilogue.target),)](
+        **convolution.arguments(tile, tma),
+        **epilogue.arguments(tile),
+        **norm_arguments(None, 1),
+        tail_activates=0,
+        BLOCK_PIXELS=1,
+    )
+
+
+def conv_whole_image(
+    convolution: Convolution,
+    epilogue: Epilogue,
+    tile: Tile,
+    tma: bool,
+    *,
+    norm: Norm,
+    activates: bool,
+    prepared: Tensor,
+) -> None:
+    """A program an image: the convolution, then the next layer's norm and activation."""
+    channels = prepared.shape[3]
+    conv_kernel[(len(prepared),)](
+        **convolution.arguments(tile, tma),
+        **epilogue.arguments(tile) | {"activated": prepared},
+        **norm_arguments(norm, channels),
+        tail_activates=int(activates),
+        BLOCK_PIXELS=block_pixels(channels) * tile.warps // 4,
+    )

@@ -1,0 +1,121 @@
+"""What precedes a convolution: InstanceNorm++ and the activation, in one pass over [N, H, W, C]."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ncsn_kernels.activation import activate
+from ncsn_kernels.statistics import norm_affine
+
+BLOCK_ELEMENTS = 8192
+MOST_BLOCKS_A_PROGRAM = 8
+FEWEST_PROGRAMS = 1024
+
+
+class Norm(NamedTuple):
+    table: Tensor  # float32 [levels, 3, C]: gamma, alpha, beta
+    labels: Tensor  # int32 [N]
+    real_channels: int  # the rest of C is padding
+
+
+def norm_arguments(norm: Norm | None, channels: int) -> dict[str, Any]:
+    return {
+        "table": norm and norm.table,
+        "levels": len(norm.table) if norm else 0,
+        "labels": norm and norm.labels,
+        "REAL_CHANNELS": norm.real_channels if norm else channels,
+        "BLOCK_CHANNELS": triton.next_power_of_2(channels),
+    }
+
+
+@triton.jit
+def prepare_pixels(
+    source: tl.tensor,
+    target: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    activates: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr,
+) -> None:
+    """Pixels [first, end) of one image."""
+    channels = tl.arange(0, BLOCK_CHANNELS)[None, :]
+    while first < end:
+        pixels = first + tl.arange(0, BLOCK_PIXELS)[:, None]
+        exists = (pixels < end) & (channels < CHANNELS)
+        at = pixels * CHANNELS + channels
+        x = tl.load(source + at, mask=exists, other=0.0).to(tl.float32)
+        x = x * scale[None, :] + shift[None, :]
+        if activates != 0:
+            x = activate(x, ACTIVATION)
+        tl.store(target + at, x.to(target.dtype.element_ty), mask=exists)
+        first += BLOCK_PIXELS
+
+
+@triton.jit(do_not_specialize=["pixels", "span", "tiles", "levels", "activates"])
+def prologue_kernel(
+    source: tl.tensor,
+    target: tl.tensor,
+    pixels: tl.tensor,
+    span: tl.tensor,
+    statistics: tl.tensor,
+    tiles: tl.tensor,
+    table: tl.tensor,
+    levels: tl.tensor,
+    labels: tl.tensor,
+    activates: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    REAL_CHANNELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr,
+) -> None:
+    spans = tl.cdiv(pixels, span)
+    image, first = tl.program_id(0) // spans, tl.program_id(0) % spans * span
+    scale, shift = norm_affine(
+        statistics, tiles, table, levels, labels, image, REAL_CHANNELS, CHANNELS, BLOCK_CHANNELS
+    )
+    base = image.to(tl.int64) * pixels * CHANNELS
+    prepare_pixels(
+        source + base, target + base, first, tl.minimum(first + span, pixels), scale, shift,
+        activates, ACTIVATION, CHANNELS, BLOCK_CHANNELS, BLOCK_PIXELS,
+    )  # fmt: skip
+
+
+def block_pixels(channels: int) -> int:
+    return max(1, BLOCK_ELEMENTS // triton.next_power_of_2(channels))
+
+
+def prologue(
+    source: Tensor,
+    target: Tensor,
+    norm: Norm | None,
+    statistics: Tensor | None,
+    activation: str,
+    activates: bool,
+) -> None:
+    images, height, width, channels = source.shape
+    pixels, block = height * width, block_pixels(channels)
+    # Longer spans repeat the norm's own arithmetic less often.
+    blocks = images * triton.cdiv(pixels, block) // FEWEST_PROGRAMS
+    span = block * min(max(1, blocks), MOST_BLOCKS_A_PROGRAM)
+    prologue_kernel[(images * triton.cdiv(pixels, span),)](
+        source,
+        target,
+        pixels,
+        span,
+        statistics,
+        0 if statistics is None else statistics.shape[1],
+        activates=int(activates),
+        ACTIVATION=activation,
+        CHANNELS=channels,
+        BLOCK_PIXELS=block,
+        **norm_arguments(norm, channels),
+        num_warps=8,
+    )

@@ -1,0 +1,113 @@
+"""Instance statistics: gathered a tile at a time, merged, and turned into InstanceNorm++'s affine.
+
+They are float32 [image, tile, 3, channel]: count, mean and sum of squared deviations.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+EPSILON = tl.constexpr(1e-5)
+INLINE_TILES = tl.constexpr(8)  # each reader merges up to this many itself
+MERGE_TILES, MERGE_CHANNELS = tl.constexpr(256), tl.constexpr(16)
+
+
+@triton.jit
+def store_statistics(
+    tile_statistics: tl.tensor,
+    channels: tl.tensor,
+    count: tl.tensor,
+    mean: tl.tensor,
+    squares: tl.tensor,
+    CHANNELS: tl.constexpr,
+) -> None:
+    exists = channels < CHANNELS
+    tl.store(tile_statistics + channels, count, mask=exists)
+    tl.store(tile_statistics + CHANNELS + channels, mean, mask=exists)
+    tl.store(tile_statistics + 2 * CHANNELS + channels, squares, mask=exists)
+
+
+@triton.jit
+def merge_tiles(
+    image_statistics: tl.tensor,
+    tiles: tl.tensor,
+    channels: tl.tensor,
+    CHANNELS: tl.constexpr,
+    BLOCK_TILES: tl.constexpr,
+) -> tl.tuple:
+    """Chan's formula. Returns each channel's count, mean and sum of squared deviations."""
+    count = tl.zeros(channels.shape, tl.float32)
+    mean = tl.zeros(channels.shape, tl.float32)
+    squares = tl.zeros(channels.shape, tl.float32)
+    first = 0
+    while first < tiles:
+        tile = first + tl.arange(0, BLOCK_TILES)[:, None]
+        exists = (tile < tiles) & (channels < CHANNELS)[None, :]
+        at = image_statistics + tile * (3 * CHANNELS) + channels[None, :]
+        counts = tl.load(at, mask=exists, other=0.0)
+        means = tl.load(at + CHANNELS, mask=exists, other=0.0)
+        within = tl.load(at + 2 * CHANNELS, mask=exists, other=0.0)
+        total = count + tl.sum(counts, 0)
+        shift = tl.sum(counts * (means - mean[None, :]), 0) / tl.maximum(total, 1.0)
+        mean += shift
+        between = means - mean[None, :]
+        squares += count * shift * shift + tl.sum(within + counts * between * between, 0)
+        count = total
+        first += BLOCK_TILES
+    return count, mean, squares
+
+
+@triton.jit
+def norm_affine(
+    statistics: tl.tensor,
+    tiles: tl.tensor,
+    table: tl.tensor,
+    levels: tl.tensor,
+    labels: tl.tensor,
+    image: tl.tensor,
+    REAL_CHANNELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> tl.tuple:
+    """The norm of one image as (scale, shift), from table [levels, 3, CHANNELS] or None."""
+    if table is None:
+        scale = tl.full([BLOCK_CHANNELS], 1.0, tl.float32)
+        shift = tl.zeros([BLOCK_CHANNELS], tl.float32)
+    else:
+        channels = tl.arange(0, BLOCK_CHANNELS)
+        real = channels < REAL_CHANNELS
+        rows = table + tl.minimum(tl.load(labels + image), levels - 1) * (3 * CHANNELS) + channels
+        gamma = tl.load(rows, mask=real, other=0.0)
+        alpha = tl.load(rows + CHANNELS, mask=real, other=0.0)
+        beta = tl.load(rows + 2 * CHANNELS, mask=real, other=0.0)
+        own = statistics + image.to(tl.int64) * tiles * (3 * CHANNELS)
+        count, mean, squares = merge_tiles(own, tiles, channels, CHANNELS, INLINE_TILES)
+        offset = tl.where(real, mean - tl.sum(tl.where(real, mean, 0.0)) / REAL_CHANNELS, 0.0)
+        spread = tl.sum(offset * offset) / (REAL_CHANNELS - 1)
+        scale = gamma * tl.rsqrt(squares / tl.maximum(count, 1.0) + EPSILON)
+        shift = gamma * alpha * offset * tl.rsqrt(spread + EPSILON) + beta - scale * mean
+    return scale, shift
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def merge_kernel(
+    statistics: tl.tensor, merged: tl.tensor, tiles: tl.tensor, CHANNELS: tl.constexpr
+) -> None:
+    image = tl.program_id(0).to(tl.int64)
+    channels = tl.program_id(1) * MERGE_CHANNELS + tl.arange(0, MERGE_CHANNELS)
+    own = statistics + image * tiles * (3 * CHANNELS)
+    count, mean, squares = merge_tiles(own, tiles, channels, CHANNELS, MERGE_TILES)
+    store_statistics(merged + image * (3 * CHANNELS), channels, count, mean, squares, CHANNELS)
+
+
+def new_statistics(like: Tensor, tiles: int) -> Tensor:
+    """For a feature map [N, H, W, C]."""
+    return like.new_empty(len(like), tiles, 3, like.shape[-1], dtype=torch.float32)
+
+
+def merge(statistics: Tensor, merged: Tensor) -> None:
+    """Reduce many tiles to one, where that is too much for every reader to repeat."""
+    images, tiles, _, channels = statistics.shape
+    grid = images, triton.cdiv(channels, MERGE_CHANNELS.value)
+    merge_kernel[grid](statistics, merged, tiles, CHANNELS=channels)

@@ -1,0 +1,126 @@
+"""From a plan to a list of launches over device buffers."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import cycle, takewhile
+
+import torch
+from torch import Tensor
+
+from ncsn_fast.backends.gpu.candidates import Candidate, Card
+from ncsn_fast.backends.gpu.launches import launches_for
+from ncsn_fast.backends.gpu.site import Follower, Site, padded
+from ncsn_fast.backends.interface import Action, Layer
+from ncsn_fast.plan.operations import Conv, Operation, Plan, Value
+from ncsn_kernels.conv import Convolution
+from ncsn_kernels.epilogue import Epilogue
+from ncsn_kernels.ingest import ingest
+from ncsn_kernels.pool import pool
+from ncsn_kernels.prologue import Norm, prologue
+from ncsn_kernels.resize import resize
+
+MOST_IMAGE_ELEMENTS = 2**30  # offsets within an image are 32-bit, with room for a tile's overhang
+
+
+def largest_map(plan: Plan) -> int:
+    return max(padded(value.channels) * value.pixels for value in plan.values)
+
+
+class Binding:
+    """Feature maps are [N, H, W, C], with C padded by zeros.
+
+    A convolution cannot apply its own prologue without repeating it for every tap. So prologues go
+    to two scratch maps in turn, written by the preceding convolution where that can be arranged.
+    """
+
+    def __init__(
+        self, plan: Plan, layers: Mapping[str, Layer], x: Tensor, labels: Tensor, dtype: torch.dtype
+    ) -> None:
+        if largest_map(plan) > MOST_IMAGE_ELEMENTS:
+            raise ValueError("a feature map of this image would pass the limit of 2^30 values")
+        self.plan, self.layers, self.x, self.labels = plan, layers, x, labels
+        self.maps: dict[Value, Tensor] = {}
+        for value in dict.fromkeys(plan.values):
+            channels = padded(value.channels * (2 if value == plan.input else 1))
+            kind = torch.float32 if value == plan.output else dtype
+            self.maps[value] = allocate((len(x), *value[2:], channels), kind, x.device)
+        scratch = [allocate((len(x) * largest_map(plan),), dtype, x.device) for _ in range(2)]
+        self.bytes = sum(tensor.nbytes for tensor in (*self.maps.values(), *scratch))
+        self.prepared: dict[Conv, Tensor] = {}
+        for conv, flat in zip(
+            (c for c in plan.convs if c.has_prologue), cycle(scratch), strict=False
+        ):
+            source = self.maps[conv.source]
+            self.prepared[conv] = flat[: source.numel()].view(source.shape)
+
+    def launches(
+        self, output: Tensor, card: Card, choose: Callable[[Site, Card], Candidate]
+    ) -> list[Action]:
+        plan, maps = self.plan, self.maps
+        launches: list[Action] = [partial(ingest, self.x, maps[plan.input], plan.centre_input)]
+        statistics: dict[Value, Tensor | None] = {}
+        served = None
+        for index, op in enumerate(plan.operations):
+            if not isinstance(op, Conv):
+                launches.append(partial(resize, maps[op.source], maps[op.target]))
+                continue
+            if op.has_prologue and op is not served:
+                launches.append(self._prologue(op, statistics[op.source] if op.norm else None))
+            served = self._follower(index) or served
+            site = self.site(index)
+            added, statistics[op.target] = launches_for(site, choose(site, card), card)
+            launches += added
+        planes = maps[plan.output][..., : plan.output.channels].permute(0, 3, 1, 2)
+        return [*launches, partial(output.copy_, planes)]  # type: ignore[list-item]
+
+    def site(self, index: int) -> Site:
+        conv, reader = self.plan.operations[index], self._follower(index)
+        assert isinstance(conv, Conv)
+        layer, source = self.layers[conv.name], self.prepared.get(conv, self.maps[conv.source])
+        epilogue = Epilogue(
+            bias=layer.bias,
+            residuals=tuple(self.maps[value] for value in conv.residuals),
+            activation=self.plan.activation,
+            activates=conv.activate_output,
+            target=self.maps[conv.target],
+            stores=reader is None or bool(reader.norm) or self._reads(index) > 1,
+        )
+        return Site(
+            conv,
+            Convolution(source, layer.weight, conv.dilation, conv.circular),
+            epilogue,
+            reader and Follower(self._norm(reader), reader.activate_input, self.prepared[reader]),
+        )
+
+    def _while_live(self, index: int) -> list[Operation]:
+        """The operations after this one, until its target's buffer is written again."""
+        target = self.plan.operations[index].target
+        return list(takewhile(lambda op: op.target != target, self.plan.operations[index + 1 :]))
+
+    def _reads(self, index: int) -> int:
+        target = self.plan.operations[index].target
+        return sum(op.reads.count(target) for op in self._while_live(index))
+
+    def _follower(self, index: int) -> Conv | None:
+        """The next layer with a prologue, if that is pointwise and applies to this target."""
+        for op in self._while_live(index):
+            if isinstance(op, Conv) and op.has_prologue:
+                return (
+                    op if op.source == self.plan.operations[index].target and not op.pool else None
+                )
+        return None
+
+    def _norm(self, conv: Conv) -> Norm | None:
+        table = self.layers[conv.name].norm
+        return None if table is None else Norm(table, self.labels, conv.source.channels)
+
+    def _prologue(self, conv: Conv, statistics: Tensor | None) -> Action:
+        common = self.maps[conv.source], self.prepared[conv], self._norm(conv), statistics
+        if conv.pool:
+            assert not conv.activate_input
+            return partial(pool, *common, conv.pool == "max")
+        return partial(prologue, *common, self.plan.activation, conv.activate_input)
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)

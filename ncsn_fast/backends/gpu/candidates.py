@@ -1,0 +1,102 @@
+"""The ways to run a convolution on a GPU, and which are worth trying for a layer."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+
+from ncsn_fast.backends.gpu.site import Site
+from ncsn_kernels.epilogue import Tile
+
+TILE_COLUMNS = 16
+SMALLEST_DOT = 16
+MOST_STAGES = 4
+MOST_WHOLE_IMAGE_TILES = 16
+
+
+class Card(NamedTuple):
+    name: str
+    capability: int  # 90 is Hopper
+    multiprocessors: int
+    shared_bytes: int  # a block
+    memory_bytes: int
+
+    @staticmethod
+    def of(device: torch.device) -> "Card":
+        if device.type != "cuda":
+            return Card("interpreter", 90, 1, 227 * 1024, 2**33)
+        found = torch.cuda.get_device_properties(device)
+        return Card(
+            found.name,
+            10 * found.major + found.minor,
+            found.multi_processor_count,
+            found.shared_memory_per_block_optin,
+            found.total_memory,
+        )
+
+
+class Candidate(NamedTuple):
+    design: str  # "tiles", "whole image" or "cudnn"
+    channels: int
+    pixels: int
+    warps: int
+    tma: bool = False
+
+    def __str__(self) -> str:
+        loads = "" if self.design == "cudnn" else " tma" if self.tma else " pointers"
+        return f"{self.design} {self.channels}x{self.pixels}{loads}"
+
+    def tile(self, site: Site, card: Card) -> Tile:
+        """Cut down to the layer's size and the card's shared memory."""
+        height, width, channels = map(triton.next_power_of_2, site.epilogue.target.shape[1:])
+        columns, channels = min(width, TILE_COLUMNS), min(channels, self.channels)
+        rows = max(min(height, self.pixels // columns), SMALLEST_DOT // columns)
+        warps = self.warps if channels * rows * columns >= 128 * 64 else 4
+        source = site.convolution.source
+        stage = (channels + rows * columns) * site.convolution.step_inputs * source.itemsize
+        # tf32x3 also keeps split copies of its operands there.
+        spare = 1024 + (2 * stage if source.itemsize == 4 else 0)
+        stages = min(MOST_STAGES, max(2, (card.shared_bytes - spare) // stage))
+        if self.design == "tiles" and card.shared_bytes > 6 * stage + 4096 > 2**17:
+            stages = 3  # two programs then fit a multiprocessor, and hide each other's epilogues
+        return Tile(channels, rows, columns, warps, stages)
+
+
+LARGE = Candidate("tiles", 128, 256, 8)
+MEDIUM = Candidate("tiles", 128, 128, 8)
+SMALL = Candidate("tiles", 64, 64, 4)
+TINY = Candidate("tiles", 64, 32, 4)
+WHOLE_IMAGE = Candidate("whole image", 128, 256, 8)
+CUDNN = Candidate("cudnn", 64, 128, 8)
+
+
+def candidates_for(site: Site, card: Card) -> list[Candidate]:
+    """The likeliest first. Each costs a compilation, so those that cannot win are left out."""
+    target, follower = site.epilogue.target, site.follower
+    in_fp16 = site.convolution.source.dtype == torch.float16
+
+    def fill(candidate: Candidate) -> float:
+        return candidate.tile(site, card).programs(target) / card.multiprocessors
+
+    roomy = card.shared_bytes > 2**17
+    big = [SMALL] if not in_fp16 else [LARGE, MEDIUM] if roomy else [MEDIUM]
+    chosen = [candidate for candidate in big if fill(candidate) >= 0.5]
+    if fill(big[-1]) < 2:
+        chosen += [SMALL, TINY] if fill(SMALL) < 1 else [SMALL]
+    whole = WHOLE_IMAGE._replace(channels=big[0].channels, pixels=big[0].pixels, warps=big[0].warps)
+    if (
+        follower is not None
+        and follower.norm is not None
+        and 2 * len(target) >= card.multiprocessors
+        and whole.tile(site, card).count(target) <= MOST_WHOLE_IMAGE_TILES
+    ):
+        chosen.append(whole)
+    # TMA only where its tiles go straight to the tensor cores. Through registers, as for fp32,
+    # narrow layers and consumer Blackwell, it gains nothing and risks the race of triton#9433.
+    direct = in_fp16 and target.shape[3] > 32 and 90 <= card.capability < 120
+    if direct and site.convolution.suits_tma:
+        chosen = [candidate._replace(tma=True) for candidate in chosen]
+    if not site.convolution.circular:
+        chosen.append(CUDNN)
+    distinct = {(c.design, c.tile(site, card)): c for c in reversed(chosen)}
+    return [candidate for candidate in dict.fromkeys(chosen) if candidate in distinct.values()]

@@ -1,0 +1,72 @@
+"""The launches that run a site by one candidate, up to the next layer's input."""
+
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+
+from ncsn_fast.backends.gpu.candidates import Candidate, Card
+from ncsn_fast.backends.gpu.site import Site
+from ncsn_fast.backends.interface import Action
+from ncsn_fast.backends.portable import convolve
+from ncsn_kernels.conv import Convolution, conv, conv_whole_image
+from ncsn_kernels.epilogue import Epilogue, Tile, finish
+from ncsn_kernels.prologue import prologue
+from ncsn_kernels.statistics import INLINE_TILES, merge, new_statistics
+
+
+def launches_for(
+    site: Site, candidate: Candidate, card: Card
+) -> tuple[list[Action], Tensor | None]:
+    """And the target's statistics, for later norms."""
+    epilogue, follower, tile = site.epilogue, site.follower, candidate.tile(site, card)
+    target, tiles = epilogue.target, tile.count(epilogue.target)
+    statistics = new_statistics(target, tiles) if site.conv.emits_statistics else None
+    epilogue = replace(epilogue, statistics=statistics)
+    if follower and follower.norm is None:
+        epilogue, follower = replace(epilogue, activated=follower.prepared), None
+
+    launch: Action
+    if candidate.design == "cudnn":
+        launch = partial(_with_cudnn, site.convolution, epilogue, tile)
+    elif candidate.design == "whole image" and follower and follower.norm:
+        launch = partial(
+            conv_whole_image, site.convolution, epilogue, tile, candidate.tma, **vars(follower)
+        )
+        follower = None
+    else:
+        launch = partial(conv, site.convolution, epilogue, tile, candidate.tma)
+    launches = [launch]
+    if statistics is not None and tiles > INLINE_TILES.value:
+        merged = new_statistics(target, 1)
+        launches.append(partial(merge, statistics, merged))
+        statistics = merged
+    if follower:
+        norm, activation = follower.norm, epilogue.activation
+        launches.append(
+            partial(
+                prologue,
+                target,
+                follower.prepared,
+                norm,
+                statistics,
+                activation,
+                follower.activates,
+            )
+        )
+    return launches, statistics
+
+
+def run_all(launches: list[Action]) -> None:
+    for launch in launches:
+        launch()
+
+
+def _with_cudnn(convolution: Convolution, epilogue: Epilogue, tile: Tile) -> None:
+    source, weight = (
+        tensor.permute(0, 3, 1, 2) for tensor in (convolution.source, convolution.weight)
+    )
+    products = convolve(
+        source, weight, convolution.padding, convolution.dilation, convolution.stride
+    )
+    finish(products.permute(0, 2, 3, 1).contiguous(), epilogue, tile)

@@ -1,0 +1,52 @@
+"""A convolution among its tensors, and the kernels' layout for them."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ncsn_fast.backends.interface import Layer, pad_to, round_up
+from ncsn_fast.plan.operations import Conv
+from ncsn_kernels.conv import Convolution
+from ncsn_kernels.epilogue import Epilogue
+from ncsn_kernels.prologue import Norm
+
+CHANNEL_MULTIPLE = 16  # the least that a tensor core multiplies over
+
+
+@dataclass(frozen=True)
+class Follower:
+    """The next layer's norm and activation, where they apply to this convolution's target."""
+
+    norm: Norm | None
+    activates: bool
+    prepared: Tensor
+
+
+@dataclass(frozen=True)
+class Site:
+    conv: Conv
+    convolution: Convolution
+    epilogue: Epilogue  # the candidate adds `activated` and `statistics`
+    follower: Follower | None
+
+
+def padded(channels: int) -> int:
+    return round_up(channels, CHANNEL_MULTIPLE)
+
+
+def pack_layer(conv: Conv, plain: Layer, dtype: torch.dtype, split_input: bool) -> Layer:
+    """Weights as [outputs, kernel, kernel, inputs]. `split_input` matches `ingest`'s channels."""
+    weight = plain.weight
+    if conv.halve:  # a k x k convolution and a 2x2 mean are one (k + 1) x (k + 1) of stride 2
+        weight = F.avg_pool2d(F.pad(weight, [1] * 4), 2, stride=1)
+    if split_input:
+        weight = weight.repeat(1, 2, 1, 1)
+    outputs, inputs, size, _ = weight.shape
+    weight = pad_to(weight.permute(0, 2, 3, 1), padded(outputs), size, size, padded(inputs))
+    return Layer(
+        weight.to(dtype).contiguous(),
+        pad_to(plain.bias, padded(outputs)),
+        None if plain.norm is None else pad_to(plain.norm, padded(inputs)),
+    )

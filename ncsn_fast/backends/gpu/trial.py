@@ -1,0 +1,111 @@
+"""A site's double with random contents, on which candidates are checked and timed."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from ncsn_fast.backends.gpu.candidates import Candidate, Card
+from ncsn_fast.backends.gpu.graphs import Graph
+from ncsn_fast.backends.gpu.launches import launches_for, run_all
+from ncsn_fast.backends.gpu.site import Site, pack_layer
+from ncsn_fast.backends.interface import Layer, pad_to
+from ncsn_fast.backends.portable import run_conv, run_prologue
+
+TOLERANCES = {torch.float16: 2e-3, torch.float32: 5e-5}  # relative L2 error of an image
+TIMED_LAUNCHES, TIMED_REPLAYS = 4, 5
+
+
+class Trial:
+    """It has tensors of its own, so a faulty candidate cannot harm a program's."""
+
+    def __init__(self, like: Site, card: Card) -> None:
+        self.card, conv, source = card, like.conv, like.convolution.source
+        self.dtype, self.device = source.dtype, source.device
+        self.generator = torch.Generator(self.device).manual_seed(0)
+        self.checked = sorted({0, len(source) // 2, len(source) - 1})
+        inputs, outputs = conv.source.channels, conv.target.channels
+
+        weight = self._normal(outputs, inputs, conv.kernel, conv.kernel)
+        plain = Layer(weight / math.sqrt(weight[0].numel()), self._normal(outputs), None)
+        layer = pack_layer(conv, plain, self.dtype, split_input=False)
+        source = self._feature_map(source, inputs)
+        residuals = tuple(self._feature_map(held, outputs) for held in like.epilogue.residuals)
+        target, follower = torch.empty_like(like.epilogue.target), like.follower
+        self.expected = run_conv(
+            conv,
+            plain,
+            like.epilogue.activation,
+            self._planes(source, inputs),
+            [self._planes(residual, outputs) for residual in residuals],
+        )
+        if follower:
+            norm, table = follower.norm, None
+            labels = torch.arange(len(source), dtype=torch.int32, device=self.device)
+            if norm:
+                table = 1 + 0.2 * self._normal(len(norm.table), 3, outputs)
+                labels %= len(table)
+                norm = norm._replace(table=pad_to(table, target.shape[3]), labels=labels)
+            follower = replace(follower, norm=norm, prepared=torch.empty_like(follower.prepared))
+            self.expected_prepared = run_prologue(
+                replace(conv, activate_input=follower.activates, pool=None),
+                replace(plain, norm=table),
+                like.epilogue.activation,
+                self.expected,
+                labels[self.checked],
+            )
+        weight = pad_to(layer.weight, source.shape[3])
+        self.site = Site(
+            conv,
+            replace(like.convolution, source=source, weight=weight),
+            replace(like.epilogue, bias=layer.bias, residuals=residuals, target=target),
+            follower,
+        )
+
+    def _normal(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randn(shape, generator=self.generator, dtype=dtype, device=self.device)
+
+    def _feature_map(self, like: Tensor, channels: int) -> Tensor:
+        return pad_to(self._normal(*like.shape[:3], channels, dtype=like.dtype), like.shape[3])
+
+    def _planes(self, feature_map: Tensor, channels: int) -> Tensor:
+        return feature_map[self.checked, :, :, :channels].permute(0, 3, 1, 2).float()
+
+    def error(self, candidate: Candidate) -> float:
+        """The largest against the torch back end, among all that the candidate writes."""
+        site, channels = self.site, self.site.conv.target.channels
+        written = [(site.epilogue.target, self.expected)] if site.epilogue.stores else []
+        if site.follower:
+            written.append((site.follower.prepared, self.expected_prepared))
+        for tensor, _ in written:
+            tensor.fill_(math.nan)
+        launches, statistics = launches_for(site, candidate, self.card)
+        run_all(launches)
+        if not all(tensor.isfinite().all() for tensor, _ in written):
+            return math.inf
+        pairs = [(self._planes(tensor, channels), expected) for tensor, expected in written]
+        if statistics is not None:
+            count, mean, squares = statistics[self.checked, ..., :channels].unbind(2)
+            sums = [(count * mean).sum(1), (squares + count * mean**2).sum(1)]
+            wanted = [self.expected.sum((2, 3)), self.expected.square().sum((2, 3))]
+            pairs.append((torch.stack(sums, 1), torch.stack(wanted, 1)))
+        errors = [(a - b).flatten(1).norm(dim=1) / b.flatten(1).norm(dim=1) for a, b in pairs]
+        return torch.cat(errors).nan_to_num(math.inf, math.inf).max().item()
+
+    def is_right(self, candidate: Candidate) -> bool:
+        return self.error(candidate) < TOLERANCES[self.dtype]
+
+    def seconds(self, candidate: Candidate) -> float:
+        """Inside a graph, as it will run: a launch from Python takes longer than a small layer."""
+        launches, _ = launches_for(self.site, candidate, self.card)
+        graph = Graph(partial(run_all, launches * TIMED_LAUNCHES), self.device)
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(TIMED_REPLAYS + 1)]
+        for event in events:
+            graph()
+            event.record()
+        events[-1].synchronize()
+        fastest = min(start.elapsed_time(end) for start, end in pairwise(events))
+        return float(fastest) / 1000 / TIMED_LAUNCHES
