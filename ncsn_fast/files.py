@@ -3,7 +3,7 @@
 import os
 import reprlib
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -27,10 +27,11 @@ def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def remove_partials(folder: Path) -> None:
-    """What killed writers left. Only for a caller that holds the folder's lock."""
-    for partial in folder.rglob(f".*{PARTIAL_SUFFIX}"):
-        partial.unlink()
+def remove_partials(folder: Path, is_mine: Callable[[str], bool] = bool) -> None:
+    """What killed writers left of the files, by name, that no other process can be writing."""
+    for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        if is_mine(partial.name[1:].rsplit(".", 2)[0]):
+            partial.unlink(missing_ok=True)
 
 
 def differences(stored: Mapping[str, object], asked: Mapping[str, object]) -> str:

@@ -68,7 +68,7 @@ FIELDS: dict[str, Callable[[Any], Any]] = {
     "sampling.step_lr": _positive,
     "sampling.denoise": _flag,
 }
-EXPECTED = {
+EXPECTED: dict[object, str] = {
     _flag: "true or false",
     _positive: "a positive number",
     _count: "a positive whole number",

@@ -1,4 +1,4 @@
-"""Work out what an official checkpoint leaves unsaid, from its config and the published settings."""
+"""What an official checkpoint leaves unsaid, from its config and the published settings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

@@ -68,7 +68,7 @@ def group(tensors: Mapping[str, Tensor], name: str = "") -> dict[str, Tensor]:
 def describe_native(header: Mapping[str, Any], sigmas: Tensor | None) -> Description:
     fields = header["architecture"]
     architecture = Architecture(**fields | {"circular_convs": frozenset(fields["circular_convs"])})
-    sampling = {
+    sampling: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in header["sampling"].items()
         if value is not None

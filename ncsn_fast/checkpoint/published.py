@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from ncsn_fast.network.architecture import Architecture
+from ncsn_fast.network.ladder import LOWEST_SIGMA
 from ncsn_fast.network.settings import geometric_ladder
-
-LOWEST_SIGMA = 0.01
 
 
 class Release(NamedTuple):

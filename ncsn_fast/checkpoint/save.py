@@ -30,12 +30,12 @@ def save(model: nn.Module, path: str | Path) -> None:
 def weights_digest(module: nn.Module) -> str:
     digest = hashlib.sha256()
     for _, weight in sorted(module.named_parameters(), key=lambda item: item[0]):
-        digest.update(weight.detach().float().cpu().contiguous().numpy())
+        digest.update(weight.detach().float().cpu().contiguous().numpy().data)
     return digest.hexdigest()[:16]
 
 
 def describe_module(module: nn.Module, architecture: Architecture) -> Description:
-    """The settings that our model carries, or that an official module's `.config` and ladder tell."""
+    """The settings that our model carries, or that an official module's config and ladder tell."""
     sigmas = getattr(module, "sigmas", None)
     if isinstance(module, ScoreNetwork):
         ladder = None if sigmas is None else as_ladder(sigmas)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -76,7 +76,7 @@ def unpickle(path: Path) -> Any:
         raise ValueError(f"{path} is truncated, damaged or not a PyTorch checkpoint") from error
 
 
-def _is_state_dict(value: object) -> bool:
+def _is_state_dict(value: object) -> TypeGuard[Weights]:
     return (
         isinstance(value, Mapping)
         and len(value) > 0

@@ -1,0 +1,45 @@
+"""The 2020 paper's recipe for a ladder and a step size that suit a data set."""
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ncsn_fast.network.settings import geometric_ladder
+
+LOWEST_SIGMA = 0.01
+STEPS_PER_LEVEL = 5
+# The paper says "about 0.5"; this value gives all five of its released ladders.
+LEVEL_OVERLAP = 0.567
+
+
+def largest_distance(images: Tensor) -> float:
+    points = images.flatten(1)
+    points = points - points.mean(0)
+    return max(torch.cdist(part, points).max().item() for part in points.split(1024))
+
+
+def choose_ladder(top_sigma: float, values: int) -> Tensor:
+    """For images of `values` numbers: levels whose noise shells overlap by LEVEL_OVERLAP."""
+    if top_sigma <= LOWEST_SIGMA:
+        raise ValueError("the images are all alike, so no ladder follows from them: pass sigmas=")
+    low, high, cdf = 1.0, 10.0, NormalDist().cdf
+    for _ in range(60):
+        ratio = (low + high) / 2
+        gap = math.sqrt(2 * values) * (ratio - 1)
+        overlap = cdf(gap + 3 * ratio) - cdf(gap - 3 * ratio)
+        low, high = (ratio, high) if overlap > LEVEL_OVERLAP else (low, ratio)
+    levels = int(math.log(top_sigma / LOWEST_SIGMA) / math.log(ratio)) + 1
+    return geometric_ladder(top_sigma, LOWEST_SIGMA, max(2, levels))
+
+
+def choose_step_size(sigmas: Tensor, steps_per_level: int) -> float:
+    """The step that leaves the chain's variance closest to each level's own."""
+    top, bottom = sigmas[0].item(), sigmas[-1].item()
+    ratio = (top / bottom) ** (1 / max(1, len(sigmas) - 1))
+    e = np.geomspace(1e-4, 1, 20_000)
+    limit = 2 / (2 - e)
+    variance = (1 - e) ** (2 * steps_per_level) * (ratio**2 - limit) + limit
+    return float(f"{e[np.abs(variance - 1).argmin()] * bottom**2:.3g}")

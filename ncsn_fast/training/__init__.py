@@ -1,0 +1,1 @@
+"""Training a score network, and picking a run up where it stopped."""

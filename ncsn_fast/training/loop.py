@@ -1,0 +1,108 @@
+"""The training loop: steps, with checkpoints and reports between them."""
+
+import math
+import os
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
+
+from ncsn_fast.checkpoint.save import describe_module
+from ncsn_fast.network.live import read_architecture
+from ncsn_fast.network.model import ScoreNetwork
+from ncsn_fast.processes import Place
+from ncsn_fast.sampling.space import Space
+from ncsn_fast.training.batches import Batches
+from ncsn_fast.training.learner import Learner
+from ncsn_fast.training.reports import write_report
+from ncsn_fast.training.run import Run
+
+CHECKPOINT_SECONDS = 60
+LOSS_CHECK_STEPS = 20  # reading the loss makes a GPU wait
+MOST_WORKERS = 8
+
+
+class Loop:
+    def __init__(
+        self, run: Run, model: ScoreNetwork, batches: Batches, place: Place, compile: bool
+    ) -> None:
+        self.run, self.batches, self.place = run, batches, place
+        self.description = describe_module(model, read_architecture(model))
+        self.space = Space(self.description.architecture.input_transform, model.sampling.data_range)
+        self.learner = Learner(
+            model,
+            batches.recipe,
+            place.device,
+            compile=compile,
+            share=batches.share,
+            distributed=place.world > 1,
+        )
+        self.board: Any = None  # a TensorBoard writer
+        self.losses: list[Tensor] = []
+        self.saved_at = time.monotonic()
+
+    def train(self, checkpoint_every: int | None, report_every: int, progress: bool | None) -> None:
+        learner, steps, leads = self.learner, self.batches.recipe.steps, self.place.rank == 0
+        if learner.step > steps:
+            raise ValueError(f"{self.run.folder} is at step {learner.step}, past steps={steps}")
+        if leads and learner.step == 0:
+            self._save()
+        hidden = None if progress is None and leads else not (progress and leads)
+        with tqdm(total=steps, initial=learner.step, unit=" steps", disable=hidden) as bar:
+            for x in self._loader(range(learner.step, steps)):
+                x = self.space.from_data(x.to(self.place.device, non_blocking=True))
+                self.losses.append(learner.take_step(x))
+                bar.update()
+                step = learner.step
+                report = report_every > 0 and (step % report_every == 0 or step == steps)
+                overdue = time.monotonic() > self.saved_at + CHECKPOINT_SECONDS
+                due = step % checkpoint_every == 0 if checkpoint_every else overdue
+                save = leads and (due or report or step == steps)
+                if save or len(self.losses) == LOSS_CHECK_STEPS:
+                    bar.set_postfix(loss=f"{self._mean_loss():.4g}", refresh=False)
+                if save:
+                    self._save()
+                if report and leads:
+                    self._report()
+
+    def _loader(self, steps: range) -> DataLoader[Tensor]:
+        on_cpu = self.place.device.type == "cpu"
+        needs_workers = not on_cpu and not self.batches.images.in_memory
+        return DataLoader(
+            self.batches,
+            batch_size=None,
+            sampler=steps,
+            num_workers=min(MOST_WORKERS, os.cpu_count() or 1) if needs_workers else 0,
+            pin_memory=self.place.device.type == "cuda",
+            generator=torch.Generator(),  # or it would draw from the caller's stream
+        )
+
+    def _mean_loss(self) -> float:
+        loss = torch.stack(self.losses).mean().item()
+        self.losses.clear()
+        if not math.isfinite(loss):
+            raise self._diverged("loss is")
+        if self.board:
+            self.board.add_scalar("loss", loss, self.learner.step)
+        return loss
+
+    def _save(self) -> None:
+        if not all(tensor.isfinite().all() for tensor in self.learner.tensors().values()):
+            raise self._diverged("weights or gradients are")
+        self.run.save(self.learner, self.description)
+        self.saved_at = time.monotonic()
+
+    def _diverged(self, what: str) -> FloatingPointError:
+        return FloatingPointError(
+            f"the {what} not finite by step {self.learner.step}. {self.run.path} keeps the last "
+            "good state: fine-tune from it with a smaller learning_rate"
+        )
+
+    def _report(self) -> None:
+        held_out = self.batches.held_out
+        x = self.space.from_data(self.batches.images.batch(held_out)) if held_out else None
+        folder = self.run.folder / "reports"
+        write_report(folder, self.learner.step, self.learner.average, x, self.board)

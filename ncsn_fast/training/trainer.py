@@ -1,0 +1,133 @@
+"""`train`: from data to a model, in a folder that the same call resumes."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from filelock import FileLock, Timeout
+from torch import nn
+
+from ncsn_fast.arguments import whole_number
+from ncsn_fast.checkpoint.load import load
+from ncsn_fast.checkpoint.save import weights_digest
+from ncsn_fast.data.images import Data, Images, open_images
+from ncsn_fast.extras import import_extra
+from ncsn_fast.files import remove_partials
+from ncsn_fast.network.live import unwrap
+from ncsn_fast.network.model import ScoreNetwork
+from ncsn_fast.processes import Place, find_place
+from ncsn_fast.training.batches import Batches
+from ncsn_fast.training.loop import Loop
+from ncsn_fast.training.recipe import Recipe, make_recipe
+from ncsn_fast.training.run import Run
+from ncsn_fast.training.start import starting_model, survey
+
+MOST_CACHED_BYTES = 4 * 2**30
+COMPILE_FROM_STEPS = 2000  # compiling takes a minute or two, and on a CPU gains little or loses
+
+
+def train(
+    data: Data,
+    out: str | Path,
+    *,
+    preset: str | None = None,
+    init: nn.Module | str | Path | None = None,
+    layout: str | None = None,
+    device: torch.device | str | None = None,
+    compile: bool | None = None,
+    checkpoint_every: int | None = None,
+    report_every: int = 5000,
+    tensorboard: bool = False,
+    progress: bool | None = None,
+    **settings: Any,
+) -> ScoreNetwork:
+    """Train NCSNv2 or NCSN on `data` in the folder `out`, and return the averaged model.
+
+    `data` is a folder of pictures, an array or its file, a Dataset, or a data set's name. Settings
+    are the fields of `Recipe` (`width`, `steps`, `batch_size`, ...), on top of `preset`. `init` is
+    a model to fine-tune. The same call resumes a stopped run, and more `steps` extend a finished
+    one. The state is saved every minute, or every `checkpoint_every` steps; `report_every=0` turns
+    the held-out losses and sample grids off.
+    """
+    recipe, place, folder = (
+        make_recipe(preset, settings),
+        find_place(device),
+        Path(out).expanduser(),
+    )
+    report_every = whole_number("report_every", report_every)
+    if checkpoint_every is not None:
+        checkpoint_every = whole_number("checkpoint_every", checkpoint_every, 1)
+    if recipe.batch_size % place.world:
+        raise ValueError(
+            f"batch_size {recipe.batch_size} is no multiple of {place.world} processes"
+        )
+    if init is not None:
+        if fixed := [name for name in ("family", "width", "depth") if settings.get(name)]:
+            raise ValueError(f"{', '.join(fixed)} cannot be chosen: the init model decides")
+        init = unwrap(init) if isinstance(init, nn.Module) else load(init)
+    if compile is None:
+        compile = recipe.steps >= COMPILE_FROM_STEPS and place.device.type == "cuda"
+
+    images = _open(data, recipe, init, layout)
+    found = survey(images)
+    run = Run(folder, recipe, found.digest, None if init is None else weights_digest(init))
+    with ExitStack() as stack:
+        stack.enter_context(_process_group(place))
+        run.stored()  # refuses before anything is written
+        if place.rank == 0:
+            stack.enter_context(_sole_owner(folder))
+        stored = run.stored()
+        model = load(run.path, ema=False) if stored else starting_model(recipe, images, found, init)
+        share = slice(place.rank, None, place.world)
+        loop = Loop(run, model, Batches(images, recipe, share), place, compile)
+        if stored:
+            loop.learner.restore(*stored)
+        if tensorboard and place.rank == 0:
+            writer = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
+            loop.board = stack.enter_context(
+                writer(folder / "reports", purge_step=loop.learner.step + 1)
+            )
+        loop.train(checkpoint_every, report_every, progress)
+        if place.world > 1:
+            dist.barrier()
+    return load(run.path)
+
+
+def _open(data: Data, recipe: Recipe, init: nn.Module | None, layout: str | None) -> Images:
+    shape = init.sampling.shape if isinstance(init, ScoreNetwork) else None
+    images = open_images(
+        data,
+        size=recipe.image_size,
+        default_size=shape and shape[1:],
+        channels=None if init is None else init.get_parameter("begin_conv.weight").shape[1],
+        layout=layout,
+    )
+    # A Dataset is read anew each time, since it may augment.
+    return images.cached(MOST_CACHED_BYTES) if isinstance(data, str | Path) else images
+
+
+@contextmanager
+def _process_group(place: Place) -> Iterator[None]:
+    with ExitStack() as stack:
+        if place.device.type == "cuda":
+            stack.enter_context(torch.cuda.device(place.device))
+        if place.world > 1 and not dist.is_initialized():
+            dist.init_process_group("nccl" if place.device.type == "cuda" else "gloo")
+            stack.callback(dist.destroy_process_group)
+        yield
+
+
+@contextmanager
+def _sole_owner(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise FileExistsError(f"another process is training in {folder}") from None
+    with lock:
+        remove_partials(folder)
+        remove_partials(folder / "reports")
+        yield
