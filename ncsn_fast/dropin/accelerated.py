@@ -17,7 +17,9 @@ class Accelerated(nn.Module):
 
     def __init__(self, module: nn.Module, precision: str | None, backend: str | None) -> None:
         super().__init__()
-        self.module, self.precision, self.backend = module, precision, backend
+        self.module = module
+        self.precision: str | None = precision
+        self.backend: str | None = backend
         self.training = module.training
         self._adopt()
         choose(resolve_device(None, backend), backend, precision)  # refuses a bad option now

@@ -24,9 +24,9 @@ from ncsn_fast.plan.operations import Plan
 def plain_mode(device: torch.device) -> Iterator[None]:
     """No autograd, autocast or inference mode, whatever the caller is in; on `device`."""
     current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-    with current, torch.inference_mode(False), torch.no_grad():
-        with torch.autocast(device.type, enabled=False):
-            yield
+    no_autocast = torch.autocast(device.type, enabled=False)
+    with current, torch.inference_mode(False), torch.no_grad(), no_autocast:
+        yield
 
 
 class Engine:

@@ -8,7 +8,7 @@ from ncsn_fast.plan.operations import Conv, Operation, Value
 
 
 def share_buffers(operations: list[Operation]) -> tuple[Operation, ...]:
-    """Renumber the buffers. Values that share one have the same shape; input and output share none."""
+    """Renumber the buffers. Only values of one shape share, and never the input or output."""
     last_read = {value: index for index, op in enumerate(operations) for value in op.reads}
     free: defaultdict[tuple[int, ...], list[Value]] = defaultdict(list)
     placed = {operations[0].source: operations[0].source}

@@ -2,13 +2,19 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from ncsn_fast.arguments import positive_number, whole_number
-from ncsn_fast.sampling.schedule import Schedule, annealed_langevin, denoising
-from ncsn_fast.sampling.subject import Subject
+from ncsn_fast.network.ladder import STEPS_PER_LEVEL, choose_step_size
+from ncsn_fast.network.settings import SamplingSettings
+from ncsn_fast.sampling.schedule import MAX_STEPS, Schedule, annealed_langevin, denoising
+from ncsn_fast.sampling.short_chains import fast_budget, short_chain
+
+METHODS = ("langevin", "fast", "consistent")
 
 
 def make_schedule(
-    subject: Subject,
+    settings: SamplingSettings,
     sigmas: Sequence[float],
     values: int,
     *,
@@ -18,16 +24,32 @@ def make_schedule(
     step_size: float | None,
     denoise: bool | None,
 ) -> Schedule:
-    settings = subject.sampling
+    """`steps_per_level` and `step_size` describe the full chain, which other methods shorten."""
+    method = method or "langevin"
+    if method not in METHODS:
+        raise ValueError(f"method is {method!r}; choose from {list(METHODS)}")
     steps_per_level = settings.steps_per_level if steps_per_level is None else steps_per_level
     step_size = settings.step_size if step_size is None else step_size
-    denoise = settings.denoise if denoise is None else denoise
-    given = {"steps_per_level": steps_per_level, "step_size": step_size}
-    if missing := [f"{name}=" for name, value in given.items() if value is None]:
-        raise ValueError(f"pass {' and '.join(missing)}: neither the model nor a config tells")
-    steps = annealed_langevin(
-        sigmas,
-        whole_number("steps_per_level", steps_per_level, 1),
-        positive_number("step_size", step_size),
-    )
-    return Schedule(sigmas, [*steps, denoising(sigmas)] if denoise else steps)
+    ending = [denoising(sigmas)] if (settings.denoise if denoise is None else denoise) else []
+    if method == "langevin":
+        given = {"steps_per_level": steps_per_level, "step_size": step_size}
+        if missing := [f"{name}=" for name, value in given.items() if value is None]:
+            raise ValueError(f"pass {' and '.join(missing)}: neither the model nor a config tells")
+        if evaluations is not None:
+            raise ValueError("evaluations= is a budget for the methods 'fast' and 'consistent'")
+    steps_per_level = STEPS_PER_LEVEL if steps_per_level is None else steps_per_level
+    steps_per_level = whole_number("steps_per_level", steps_per_level, 1, MAX_STEPS // len(sigmas))
+    if step_size is None:
+        step_size = choose_step_size(torch.tensor(sigmas), steps_per_level)
+    step_size = positive_number("step_size", step_size)
+    if method == "langevin":
+        return Schedule(sigmas, annealed_langevin(sigmas, steps_per_level, step_size) + ending)
+
+    full = steps_per_level * len(sigmas)
+    if evaluations is None:
+        evaluations = fast_budget(sigmas, values, full) if method == "fast" else len(sigmas)
+        evaluations = max(evaluations, 3)
+    count = whole_number("evaluations", evaluations, 3, MAX_STEPS) - len(ending)
+    time = full * step_size / sigmas[-1] ** 2
+    steps = short_chain(sigmas, values, count, time, shares_noise=method == "fast")
+    return Schedule(sigmas, steps + ending)

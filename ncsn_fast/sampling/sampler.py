@@ -75,7 +75,7 @@ class Sampler:
         device: torch.device | str | None = None,
         callback: Callback | None = None,
     ) -> None:
-        subject = identify(model)
+        self.subject = subject = identify(model)
         architecture, settings = subject.architecture, subject.sampling
         ladder = subject.sigmas if sigmas is None else sigmas
         shape = settings.shape if shape is None else shape
@@ -85,9 +85,9 @@ class Sampler:
             raise ValueError(f"pass {name}=: {why}")
         if architecture:
             architecture.check_levels(len(ladder))
-        self.shape = as_shape(shape, architecture and architecture.channels)
+        self.shape = as_shape(shape, architecture.channels if architecture else None)
         self.schedule = make_schedule(
-            subject,
+            settings,
             as_ladder(ladder).tolist(),
             math.prod(self.shape),
             method=method,
@@ -96,7 +96,7 @@ class Sampler:
             step_size=step_size,
             denoise=denoise,
         )
-        self.space = Space(architecture and architecture.input_transform, settings.data_range)
+        self.space = Space(architecture.input_transform if architecture else None, settings.data_range)
         self.is_picture = bool(architecture) and self.shape[0] in (1, 3) and not settings.data_range
         self.clamp = self.is_picture if clamp is None else clamp
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
@@ -163,7 +163,10 @@ class Sampler:
 
         def run_chunk(part: slice) -> Tensor:
             chosen = torch.tensor(indices[part], device="cpu")
-            x = self.uniform_start(chosen) if starts is None else self._to_chain(starts[part])
+            if starts is None:
+                x = self.space.from_unit(self.uniform(chosen))
+            else:
+                x = self._to_chain(starts[part])
             imposed = None if known is None else self._to_chain(known(part))
             if imposed is not None:
                 sigma = self.schedule.sigmas[self.schedule.steps[0].level]
@@ -180,11 +183,11 @@ class Sampler:
             limit = self.batch_size or self.source.chunk_size
             yield from in_chunks(count, limit, run_chunk, self.source.free_memory)
 
-    def uniform_start(self, indices: Tensor) -> Tensor:
-        """In the chain's space, on the sampler's device."""
+    def uniform(self, indices: Tensor) -> Tensor:
+        """These images' random starts in [0, 1), on the sampler's device."""
         key, indices = self.key.to(self.choice.device), indices.to(self.choice.device)
         unit = philox.uniform(key, indices, philox.START_DRAW, math.prod(self.shape))
-        return self.space.from_unit(unit.reshape(-1, *self.shape))
+        return unit.reshape(-1, *self.shape)
 
     def _to_chain(self, images: Tensor) -> Tensor:
         return self.space.from_data(images.detach().to(self.choice.device, torch.float32))

@@ -46,8 +46,6 @@ def annealed_langevin(
     sigmas: Sequence[float], steps_per_level: int, step_size: float
 ) -> list[Step]:
     """Song & Ermon's chain, with the released code's step: twice that printed in the 2019 paper."""
-    if steps_per_level * len(sigmas) >= MAX_STEPS:
-        raise ValueError(f"a chain can have up to {MAX_STEPS - 1:,} steps")
     steps = []
     for level, sigma in enumerate(sigmas):
         size = step_size * (sigma / sigmas[-1]) ** 2

@@ -89,7 +89,7 @@ class Binding:
             conv,
             Convolution(source, layer.weight, conv.dilation, conv.circular),
             epilogue,
-            reader and Follower(self._norm(reader), reader.activate_input, self.prepared[reader]),
+            None if reader is None else Follower(self._norm(reader), reader.activate_input, self.prepared[reader]),
         )
 
     def _while_live(self, index: int) -> list[Operation]:

@@ -1,6 +1,6 @@
 """The ways to run a convolution on a GPU, and which are worth trying for a layer."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -25,7 +25,7 @@ class Card(NamedTuple):
     def of(device: torch.device) -> "Card":
         if device.type != "cuda":
             return Card("interpreter", 90, 1, 227 * 1024, 2**33)
-        found = torch.cuda.get_device_properties(device)
+        found: Any = torch.cuda.get_device_properties(device)
         return Card(
             found.name,
             10 * found.major + found.minor,

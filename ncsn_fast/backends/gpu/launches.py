@@ -36,7 +36,7 @@ def launches_for(
         follower = None
     else:
         launch = partial(conv, site.convolution, epilogue, tile, candidate.tma)
-    launches = [launch]
+    launches: list[Action] = [launch]
     if statistics is not None and tiles > INLINE_TILES.value:
         merged = new_statistics(target, 1)
         launches.append(partial(merge, statistics, merged))

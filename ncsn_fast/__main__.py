@@ -1,0 +1,3 @@
+from ncsn_fast.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `ncsn-fast` command. Each command imports torch only once it runs."""

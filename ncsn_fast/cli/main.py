@@ -1,0 +1,61 @@
+"""The entry point. Every failure is one line and a non-zero exit."""
+
+import re
+import sys
+from typing import NoReturn
+
+import click
+
+from ncsn_fast import __version__
+from ncsn_fast.cli import learning, models, sampling
+
+EXPECTED_ERRORS = (ValueError, OSError, MemoryError, FloatingPointError, ImportError, RuntimeError)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__)
+def cli() -> None:
+    """Sample from NCSN and NCSNv2 checkpoints, fast.
+
+    MODEL is a checkpoint file, a run folder, or the bundled model "fashion".
+
+    \b
+    ncsn-fast sample fashion --n 16 --out samples --grid grid.png
+    ncsn-fast info fashion
+    """
+
+
+for command in (sampling.sample, sampling.inpaint, learning.train, learning.evaluate):
+    cli.add_command(command)
+for command in (models.info, models.convert, models.bench):
+    cli.add_command(command)
+
+
+def main() -> None:
+    try:
+        cli(prog_name="ncsn-fast", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
+    except click.Abort:
+        _fail("interrupted", 130)
+    except EXPECTED_ERRORS as error:
+        _fail(_with_flags(str(error) or type(error).__name__), 1)
+
+
+def _with_flags(message: str) -> str:
+    """The library's messages name Python arguments: `step_size=` becomes `--step-size`."""
+    flags = {
+        option.name: "/".join([option.opts[0], *option.secondary_opts])
+        for command in cli.commands.values()
+        for option in command.params
+        if isinstance(option, click.Option)
+    }
+    message = message.replace("config=False", "--no-config").replace("=True or False", "=")
+    return re.sub(r"\b(\w+)=(?!\w)", lambda match: flags.get(match[1], match[0]), message)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    click.echo(f"ncsn-fast: {' '.join(message.split())}", err=True)
+    sys.exit(code)

@@ -1,0 +1,94 @@
+"""Options that several commands share, under the names of the Python arguments."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from ncsn_fast.network.model import ScoreNetwork
+
+PATH = click.Path(path_type=Path)
+COUNT = click.IntRange(min=1)
+LOAD_NAMES = ("ema", "shape", "sigmas", "activation", "padding", "divide_by_sigma")
+
+
+def sizes(text: str) -> tuple[int, ...]:
+    """3x32x32, or 3,32,32."""
+    return tuple(int(size) for size in re.split(r"[x,]", text.lower()))
+
+
+def ladder(text: str) -> list[float]:
+    """TOP:BOTTOM:LEVELS for a geometric ladder, or every level with commas between."""
+    if ":" not in text:
+        return [float(sigma) for sigma in text.split(",")]
+    from ncsn_fast.network.settings import geometric_ladder
+
+    top, bottom, levels = text.split(":")
+    return geometric_ladder(float(top), float(bottom), int(levels)).tolist()
+
+
+def switch(name: str, help: str) -> Callable[[Any], Any]:
+    return click.option(f"--{name}/--no-{name}", default=None, help=help)
+
+
+def together(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+sigmas_option = click.option(
+    "--sigmas", type=ladder, help="TOP:BOTTOM:LEVELS, or a list with commas."
+)
+device_option = click.option("--device", help="cpu, cuda, cuda:1, ... Default: the best present.")
+progress_option = switch("progress", "Default: a bar on terminals only.")
+step_options = together(
+    click.option("--steps-per-level", type=COUNT, help="Langevin steps at each noise level."),
+    click.option("--step-size", type=float, help="The step at the lowest level (step_lr)."),
+)
+model_options = together(
+    click.argument("model"),
+    click.option("--config", type=PATH, help="Default: the one in or beside the checkpoint."),
+    click.option("--no-config", is_flag=True, help="Read no config."),
+    switch("ema", "Default: the EMA weights, if there are some."),
+    click.option("--shape", type=sizes, help="CxHxW or HxW."),
+    sigmas_option,
+    click.option("--input-transform", help="logit, rescaled or none."),
+    click.option("--activation", help="elu, relu, lrelu or swish."),
+    click.option("--padding", help="zeros, circular or circular_ends."),
+    switch("divide-by-sigma", "Whether the network divides its output by sigma."),
+)
+engine_options = together(
+    click.option("--precision", help="fp32 or fp16. Default: fp16 on a GPU."),
+    click.option("--backend", help="triton, cuda, cpu or torch. Default: the fastest."),
+    device_option,
+)
+chain_options = together(
+    click.option("--seed", type=int, default=0, show_default=True),
+    click.option("--first", type=click.IntRange(min=0), default=0, help="The first image's index."),
+    click.option("--method", help="langevin (the published chain), fast or consistent."),
+    click.option("--evaluations", type=COUNT, help="The budget of fast and consistent."),
+    step_options,
+    switch("denoise", "End with a denoising step."),
+    switch("clamp", "Default: for pictures only."),
+    click.option("--batch-size", type=COUNT, help="Default: sized to the device."),
+    engine_options,
+    progress_option,
+)
+
+
+def take_model(options: dict[str, Any]) -> "ScoreNetwork":
+    """Load the model, and remove `model_options` from the dict."""
+    from ncsn_fast.checkpoint.load import load
+
+    given = {name: options.pop(name) for name in LOAD_NAMES}
+    if transform := options.pop("input_transform"):
+        given["input_transform"] = None if transform == "none" else transform
+    config, no_config = options.pop("config"), options.pop("no_config")
+    return load(options.pop("model"), False if no_config else config, **given)

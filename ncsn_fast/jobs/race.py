@@ -1,0 +1,52 @@
+"""`sample` beside the plain module in an eager loop, on the user's own model and machine."""
+
+import copy
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ncsn_fast.network.model import ScoreNetwork
+from ncsn_fast.sampling.sampler import Sampler
+from ncsn_fast.sampling.schedule import Step
+from ncsn_fast.score_matching import langevin_dynamics
+
+STEPS, STEP_SIZE = 4, 1e-6
+
+
+def race(model: ScoreNetwork, batch_size: int | None, seconds: float, **options: Any) -> str:
+    """A table of times. The steps are at the top level, and cost what any other step does."""
+    sampler = Sampler(
+        model, seed=0, steps_per_level=STEPS, step_size=STEP_SIZE, batch_size=batch_size, **options
+    )
+    sampler.schedule = replace(sampler.schedule, steps=[Step(0, STEP_SIZE)] * STEPS)
+    batch, device = batch_size or sampler.source.chunk_size, sampler.choice.device
+    eager, x = copy.deepcopy(model).to(device), torch.rand(batch, *sampler.shape, device=device)
+    labels = torch.zeros(batch, dtype=torch.int64, device=device)
+    runs: dict[str, Callable[[], object]] = {
+        "ncsn_fast": lambda: sampler.collect(range(batch), progress=False),
+        "eager loop": lambda: langevin_dynamics(
+            lambda y: eager(y, labels), x, STEPS, STEP_SIZE
+        ).cpu(),
+    }
+    each = {name: _fastest(run, seconds) / (STEPS * batch) for name, run in runs.items()}
+    lines = [f"{model.title}, batch {batch} of {sampler.shape}, {sampler.choice}"]
+    for name, taken in each.items():
+        line = f"{name:<11} {1000 * taken:10.3f} ms an image-evaluation"
+        if model.sampling.steps_per_level:
+            chain = model.sampling.steps_per_level * len(sampler.schedule.sigmas)
+            line += f", so about {1 / (taken * chain):.3g} images/s over {chain} steps"
+        lines.append(line)
+    return "\n".join([*lines, f"{each['eager loop'] / each['ncsn_fast']:.1f}x faster"])
+
+
+def _fastest(run: Callable[[], object], seconds: float) -> float:
+    run()  # set-up is not timed
+    best, end = math.inf, time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end or best == math.inf:
+        run()
+        best = min(best, time.perf_counter() - start)
+    return best

@@ -1,0 +1,58 @@
+"""Chains that cover the full chain's Langevin time in fewer, larger steps.
+
+A step moves e times the way to the denoised image: its size is e * sigma^2. These networks cannot
+correct a wrong noise level, so each step adds just the noise that leaves the next level's variance
+(consistent annealed sampling, arXiv:2009.05475).
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ncsn_fast.sampling.schedule import Step
+
+LARGEST_STEP = 0.9
+# A top sigma under this times sqrt(values) is far below the distance between images.
+LOW_LADDER = 0.25
+
+
+def starts_low(sigmas: Sequence[float], values: int) -> bool:
+    """Then the picture has to form by mixing at the top levels, as it does for NCSN."""
+    return sigmas[0] < LOW_LADDER * math.sqrt(values)
+
+
+def fast_budget(sigmas: Sequence[float], values: int, full_steps: int) -> int:
+    return full_steps // (5 if starts_low(sigmas, values) else 10)
+
+
+def short_chain(
+    sigmas: Sequence[float], values: int, count: int, time: float, *, shares_noise: bool
+) -> list[Step]:
+    """`count` steps whose e add up to `time`, as far as they can.
+
+    `shares_noise` uses each draw in two successive steps (Leimkuhler and Matthews), which removes
+    the first-order bias of a large step.
+    """
+    levels = _spread(sigmas, values, count)
+    steps: list[Step] = []
+    last_noise = 0.0
+    for level, following in zip(levels, [*levels[1:], levels[-1]], strict=True):
+        sigma, target = sigmas[level], sigmas[following]
+        e = max(min(time / count, LARGEST_STEP), 1 - target / sigma)
+        lacking = max(0.0, target**2 - ((1 - e) * sigma) ** 2)
+        if shares_noise:
+            # lacking = 2 noise^2 + 2 noise (1 - e) last_noise, as the state holds the last draw.
+            held = (1 - e) * last_noise
+            last_noise = (math.sqrt(held**2 + 2 * lacking) - held) / 2
+            steps.append(Step(level, e * sigma**2, last_noise, last_noise))
+        else:
+            steps.append(Step(level, e * sigma**2, math.sqrt(lacking)))
+    return steps
+
+
+def _spread(sigmas: Sequence[float], values: int, count: int) -> list[int]:
+    """Each step's level, from the first to the last."""
+    weights = np.sqrt(sigmas) if starts_low(sigmas, values) else np.ones(len(sigmas))
+    ends = np.cumsum(weights)
+    return np.searchsorted(ends, np.linspace(0, ends[-1], count)).tolist()  # type: ignore[no-any-return]
