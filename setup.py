@@ -1,8 +1,9 @@
-"""Builds the native kernels with ninja. Without a compiler the package installs without them."""
+"""Builds the native kernels with ninja. The package installs without those that cannot be built."""
 
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -14,44 +15,72 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 CSRC = Path(__file__).resolve().parent / "csrc"
-FLAGS = "-std=c++20 -O3 -fPIC -fopenmp -fvisibility=hidden -fno-math-errno -ffp-contract=fast -Wall"
+CXX = f"{os.environ.get('CXX', 'c++')} -std=c++20 -O3 -fPIC -fvisibility=hidden -Wall"
+CXX += f" {os.environ.get('CXXFLAGS', '')}"
+NVCC = shutil.which(os.environ.get("CUDACXX", "nvcc"))
+PYTHON_HEADERS = pybind11.get_include(), sysconfig.get_path("include")
+BINDINGS = f"{CXX} -Os " + shlex.join(f"-isystem{folder}" for folder in PYTHON_HEADERS)
 
-# The kernels are compiled once for each of these, and chosen at run time.
+# The CPU kernels are compiled once for each of these, and chosen at run time.
 INSTRUCTION_SETS = {"baseline": ""}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS |= {"avx2": "-march=x86-64-v3", "avx512": "-march=x86-64-v4"}
 
+Objects = dict[str, tuple[str, str]]  # object file -> (source, compiler)
 
-def cpu_objects() -> dict[str, tuple[str, str]]:
-    """Object file -> (source, its own flags)."""
-    includes = (pybind11.get_include(), sysconfig.get_path("include"))
-    bindings = "-Os " + shlex.join(f"-isystem{folder}" for folder in includes)
-    objects = {"bindings.o": ("bindings.cpp", bindings), "network.o": ("network.cpp", "")}
+
+def cpu_recipe() -> tuple[Objects, str]:
+    """The objects, and the linker."""
+    compiler = f"{CXX} -fopenmp -fno-math-errno -ffp-contract=fast"
+    objects = {
+        "bindings.o": ("cpu/bindings.cpp", f"{BINDINGS} -fopenmp"),
+        "network.o": ("cpu/network.cpp", compiler),
+    }
     for name, flags in INSTRUCTION_SETS.items():
-        objects[f"{name}.o"] = ("kernels.cpp", f"{flags} -DNCSN_ISA={name}")
-    return objects
+        objects[f"{name}.o"] = ("cpu/kernels.cpp", f"{compiler} {flags} -DNCSN_ISA={name}")
+    return objects, compiler
+
+
+def cuda_recipe() -> tuple[Objects, str]:
+    """sm_80's code also runs on sm_86 and sm_89, and its PTX on whatever comes after these."""
+    known = subprocess.run([NVCC, "--list-gpu-code"], capture_output=True, text=True).stdout.split()
+    targets = ["-gencode=arch=compute_80,code=compute_80"] + [
+        f"-gencode=arch=compute_{sm},code=sm_{sm}"
+        for sm in ("80", "90a", "100", "120")
+        if f"sm_{sm.removesuffix('a')}" in known
+    ]
+    flags = ["-std=c++20", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", f"-I{CSRC / 'cuda'}"]
+    compiler = shlex.join([NVCC, *flags, *targets])
+    objects = {
+        "bindings.o": ("cuda/bindings.cpp", BINDINGS),
+        "launch.o": ("cuda/launch.cu", compiler),
+    }
+    return objects, shlex.join([NVCC, targets[0], "-Xlinker=--exclude-libs=ALL"])
+
+
+RECIPES = {"ncsn_kernels._cpu": cpu_recipe} | ({"ncsn_kernels._cuda": cuda_recipe} if NVCC else {})
 
 
 class NinjaBuild(build_ext):
     def build_extension(self, extension: Extension) -> None:
-        folder, target = Path(self.build_temp), Path(self.get_ext_fullpath(extension.name)).resolve()
+        folder = Path(self.build_temp, extension.name)
         folder.mkdir(parents=True, exist_ok=True)
-        compiler = f"{os.environ.get('CXX', 'c++')} {FLAGS} {os.environ.get('CXXFLAGS', '')}"
+        objects, linker = RECIPES[extension.name]()
         with (folder / "build.ninja").open("w") as file:
             writer = ninja.Writer(file)
-            writer.rule("compile", f"{compiler} $flags -MD -MF $out.d -c $in -o $out", depfile="$out.d")
-            writer.rule("link", f"{compiler} -shared $in -o $out")
-            objects = cpu_objects()
-            for name, (source, flags) in objects.items():
-                writer.build(name, "compile", str(CSRC / "cpu" / source), variables={"flags": flags})
-            writer.build(str(target), "link", list(objects))
-        if subprocess.run([Path(ninja.BIN_DIR) / "ninja", "-C", folder], check=False).returncode:
-            raise CompileError("it needs a C++20 compiler with OpenMP; the torch back end will run")
+            writer.rule("compile", "$tool -MD -MF $out.d -c $in -o $out", depfile="$out.d")
+            writer.rule("link", "$tool -shared $in -o $out")
+            for name, (source, compiler) in objects.items():
+                writer.build(name, "compile", str(CSRC / source), variables={"tool": compiler})
+            target = os.path.abspath(self.get_ext_fullpath(extension.name))
+            writer.build(target, "link", list(objects), variables={"tool": linker})
+        if subprocess.run([Path(ninja.BIN_DIR) / "ninja", "-C", folder]).returncode:
+            raise CompileError("ncsn_fast will run without it")
 
 
 setup(
     packages=[*find_namespace_packages(include=["ncsn_fast*"]), *find_packages("kernels")],
     package_dir={"ncsn_kernels": "kernels/ncsn_kernels"},
-    ext_modules=[Extension("ncsn_kernels._cpu", sources=[], optional=True)],
+    ext_modules=[Extension(name, sources=[], optional=True) for name in RECIPES],
     cmdclass={"build_ext": NinjaBuild},
 )

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ncsn_fast.checkpoint.load import circular_convs
+from ncsn_fast.checkpoint.load import circular_convs, load
 from ncsn_fast.network.model import assemble
 from ncsn_fast.network.recognise import recognise
 
@@ -49,3 +49,10 @@ def error(actual, expected):
     """The worst sample's relative L2 error; NaN fails every comparison."""
     actual, expected = (tensor.detach().cpu().double().flatten(1) for tensor in (actual, expected))
     return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
+
+
+def reference(name):
+    """A golden or a trained network, and its expected scores."""
+    if name in SCORES:
+        return golden(name)
+    return load(DATA / "trained" / name), arrays(DATA / "trained" / name / "expected.npz")

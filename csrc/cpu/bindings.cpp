@@ -77,12 +77,7 @@ PYBIND11_MODULE(_cpu, module) {
       .value("mean_pool", Kind::mean_pool)
       .value("max_pool", Kind::max_pool)
       .value("resize", Kind::resize);
-  py::enum_<Activation>(module, "Activation")
-      .value("none", Activation::none)
-      .value("elu", Activation::elu)
-      .value("relu", Activation::relu)
-      .value("lrelu", Activation::lrelu)
-      .value("swish", Activation::swish);
+  name_activations(py::enum_<Activation>(module, "Activation", py::module_local()));
   py::class_<InstructionSet>(module, "InstructionSet")
       .def_readonly("name", &InstructionSet::name)
       .def_readonly("lanes", &InstructionSet::lanes)

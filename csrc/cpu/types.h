@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "../activation.h"
+
 namespace ncsn {
 
 using Index = std::int64_t;
@@ -13,7 +15,6 @@ constexpr int kPositions = kSpan * kSpan;
 constexpr int kPatchTiles = 4;  // a side
 constexpr int kMostLanes = 16;
 
-enum class Activation { none, elu, relu, lrelu, swish };
 enum class Kind { conv, mean_pool, max_pool, resize };
 
 // A feature map for each image slot: [slot][channel block][y][x][lane]. Padding lanes hold zeros.

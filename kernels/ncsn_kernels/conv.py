@@ -39,10 +39,6 @@ class Convolution:
         inputs = self.source.shape[3]
         return min(inputs & -inputs, ROW_BYTES // self.source.itemsize)
 
-    @property
-    def suits_tma(self) -> bool:
-        return self.stride == 1 and not self.circular
-
     def arguments(self, tile: Tile, tma: bool) -> dict[str, Any]:
         source: Any = self.source
         weight: Any = self.weight.flatten(1)
@@ -87,8 +83,7 @@ def _convolve_tile(
 ) -> None:
     """The sums are [channels, pixels].
 
-    This way round, both operands go from shared memory straight to the tensor cores, and a
-    channel's statistics stay within four threads.
+    This way round, both operands go from shared memory straight to the tensor cores.
     """
     place = locate(number, height, width, CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS)
     image, _, top, left, channel = place

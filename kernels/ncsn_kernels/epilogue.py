@@ -133,7 +133,7 @@ def finish_tile(
     """
     image, tile, top, left, channel = place
     bias, first, second, target, activated, statistics, flags = outputs
-    parts = (sums,) if PARTS == 1 else _halves(sums)
+    parts: tl.tuple = (sums,) if PARTS == 1 else _halves(sums)
     if PARTS == 4:
         upper, lower = _halves(parts[0]), _halves(parts[1])
         parts = upper[0], upper[1], lower[0], lower[1]

@@ -1,7 +1,7 @@
 """Which back end runs, on which device, in which precision, and why."""
 
 import os
-import shutil
+import subprocess
 import warnings
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -13,6 +13,7 @@ from ncsn_fast.backends.interface import DTYPES, Backend
 
 BACKENDS = {
     "triton": ("gpu.backend", "TritonBackend"),
+    "cuda": ("gpu.cuda", "CudaBackend"),
     "cpu": ("cpu", "CpuBackend"),
     "torch": ("portable", "TorchBackend"),
 }
@@ -81,21 +82,31 @@ def interpreting() -> bool:
 def _unsuited(backend: str, device: torch.device, precision: str) -> str | None:
     if backend == "cpu" and (device.type, precision) != ("cpu", "fp32"):
         return f"the C++ kernels run in fp32 on a CPU, not in {precision} on {device}"
-    if backend == "triton" and not (interpreting() and device.type == "cpu"):
+    if backend == "cuda" and precision != "fp16" and device.type == "cuda":
+        return "the CUDA kernel runs in fp16 only"
+    interpreted = backend == "triton" and interpreting() and device.type == "cpu"
+    if backend in ("triton", "cuda") and not interpreted:
         if device.type != "cuda" or torch.version.hip:
-            return f"the Triton kernels need an NVIDIA GPU, and the device is {device}"
+            return f"the GPU kernels need an NVIDIA GPU, and the device is {device}"
         if torch.cuda.get_device_capability(device) < (8, 0):
-            return "the Triton kernels need an Ampere GPU or a later one"
+            return "the GPU kernels need an Ampere card or a later one"
     return None
 
 
 def _missing(backend: str) -> str | None:
     if backend == "cpu" and find_spec("ncsn_kernels._cpu") is None:
         return "the C++ kernels were not built; install a C++ compiler with OpenMP, then reinstall"
-    if backend == "triton":
-        if find_spec("triton") is None:
-            return "Triton is not installed (pip install triton)"
-        compilers = (os.environ.get("CC", "gcc"), "clang")
-        if not interpreting() and not any(map(shutil.which, compilers)):
-            return "Triton needs a C compiler for its launchers; install gcc"
+    if backend == "cuda" and find_spec("ncsn_kernels._cuda") is None:
+        return "the CUDA kernel was not built; put nvcc on the PATH, then reinstall"
+    return triton_obstacle() if backend in ("triton", "cuda") else None
+
+
+def triton_obstacle() -> str | None:
+    if find_spec("triton") is None:
+        return "Triton is not installed (pip install triton)"
+    if not interpreting():
+        try:
+            _ = import_module("triton").runtime.driver.active.utils  # compiles a C module, once
+        except (RuntimeError, AssertionError, OSError, subprocess.CalledProcessError) as error:
+            return f"Triton cannot build its launcher, which needs gcc and Python.h ({error})"
     return None

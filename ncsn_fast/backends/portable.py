@@ -43,7 +43,7 @@ def run_conv(
     x, padding = x.to(layer.weight.dtype), conv.dilation * (conv.kernel // 2)
     if conv.circular:
         x, padding = F.pad(x, [padding] * 4, mode="circular"), 0
-    y = convolve(x, layer.weight, padding, conv.dilation)
+    y = convolve(x, layer.weight, padding, conv.dilation).float()
     if conv.halve:
         y = F.avg_pool2d(y, 2)
     for term in (layer.bias[:, None, None], *residuals):

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ncsn_fast.backends.choice import choose, default_precision, resolve_device
-from ncsn_fast.dropin.evaluator import evaluate_network
+from ncsn_fast.backends.choice import choose, resolve_device
+from ncsn_fast.dropin.evaluator import evaluate_network, is_capturing
 from ncsn_fast.dropin.gradients import WithGradients
-from ncsn_fast.engine.engine import Engine, adopt
-from ncsn_fast.network.live import input_transform, unwrap
+from ncsn_fast.engine.engine import adopt
+from ncsn_fast.engine.follower import Follower
+from ncsn_fast.network.live import unwrap
 
 
 class Accelerated(nn.Module):
@@ -21,54 +22,47 @@ class Accelerated(nn.Module):
         self.precision: str | None = precision
         self.backend: str | None = backend
         self.training = module.training
-        self._adopt()
-        choose(resolve_device(None, backend), backend, precision)  # refuses a bad option now
-
-    def _adopt(self) -> None:
-        self._architecture = adopt(self.module).architecture
-        self._engines: dict[tuple[torch.device, str], Engine] = {}
+        adopt(module)  # refuses another function now, and `choose` a bad option
+        choose(resolve_device(None, backend), backend, precision)
 
     @property
     def sigmas(self) -> Any:
         return self.module.sigmas
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "sigmas":
-            super().__setattr__(name, value)
-        elif isinstance(held := getattr(self.module, "sigmas", None), Tensor):
-            self.module.sigmas = torch.as_tensor(value, dtype=held.dtype, device=held.device)
-        else:
-            self.module.sigmas = torch.as_tensor(value, dtype=torch.float32)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engines": {}}
+        if name == "sigmas":
+            held = getattr(self.module, "sigmas", None)
+            like = held if isinstance(held, Tensor) else next(self.module.parameters())
+            self.module.sigmas = torch.as_tensor(value, dtype=torch.float32, device=like.device)
+            return
+        if name == "module":
+            self._follower = Follower(value)
+        super().__setattr__(name, value)
 
     def forward(self, x: Tensor, labels: Tensor | int) -> Tensor:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._score)(x, labels)  # type: ignore[no-any-return]
+        return self._score(x, labels)
+
+    def _score(self, x: Tensor, labels: Tensor | int) -> Tensor:
         if not isinstance(x, Tensor) or x.ndim != 4 or not x.is_floating_point():
             found = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
             raise ValueError(f"x must be a real floating-point tensor [N, C, H, W], not {found}")
-        if input_transform(self.module) != self._architecture.input_transform:
-            self._adopt()
-        engine, architecture = self._engine(x.device), self._architecture
-        sigmas = torch.as_tensor(self.sigmas) if architecture.divide_by_sigma else None
+        engine = self._follower.engine(x.device, self.backend, self.precision)
+        architecture = engine.architecture
+        sigmas = torch.as_tensor(engine.module.sigmas) if architecture.divide_by_sigma else None
         levels = architecture.norm_levels or (None if sigmas is None else len(sigmas))
         labels = _checked_labels(0 if levels is None else labels, x, levels or 1)
+        if sigmas is not None and sigmas.device != x.device and is_capturing(x):
+            raise RuntimeError(f"move the module to {x.device} before capturing a CUDA graph")
 
         if torch.is_grad_enabled():
-            weights = engine.parameters.values()
-            output = WithGradients.apply(engine, x.clone(), labels, *weights)
+            output = WithGradients.apply(engine, x.clone(), labels, *engine.current_parameters())
         else:
             output = evaluate_network(engine, x, labels)
         if sigmas is None:
             return output
         return output / sigmas.to(x.device, torch.float32)[labels].view(-1, 1, 1, 1)
-
-    def _engine(self, device: torch.device) -> Engine:
-        key = device, self.precision or default_precision(device)
-        if key not in self._engines:
-            choice = choose(device, self.backend, key[1])
-            self._engines[key] = adopt(self.module).engine(self.module, choice)
-        return self._engines[key]
 
 
 def accelerate(
@@ -94,7 +88,7 @@ def _checked_labels(given: Tensor | int, x: Tensor, levels: int) -> Tensor:
         raise ValueError(f"labels are integer indices into sigmas, not {labels.dtype}")
     if len(labels) not in (1, len(x)):
         raise ValueError(f"{len(labels)} labels for {len(x)} images: give one, or one an image")
-    if labels.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(labels):
         return labels.long().clamp(0, levels - 1)  # a capture cannot read them, nor raise
     values = labels.tolist()
     if values and not 0 <= min(values) <= max(values) < levels:

@@ -1,5 +1,7 @@
 """One evaluation of the network on any batch, with current weights and safe from fp16's range."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,10 @@ from ncsn_fast.engine.chunks import in_chunks
 from ncsn_fast.engine.engine import Engine, plain_mode
 from ncsn_fast.plan.operations import Plan
 
+FP32_CALLS = 16  # then fp16 gets another try: its range depends on the noise level
+# In an image whose mean is this many deviations, fp16's rounding would be much of the signal.
+FLAT_RATIO = 256
+
 
 class Evaluator:
     """Owns a program and the graph that replays it."""
@@ -15,27 +21,52 @@ class Evaluator:
     def __init__(self, backend: Backend, plan: Plan, batch: int) -> None:
         self.program = backend.program(plan, batch)
         self.replay = backend.capture(self.program.run)
+        self.done = torch.cuda.Event() if self.program.x.is_cuda else None
+
+    def run(self, x: Tensor, labels: Tensor, output: Tensor, capturing: bool = False) -> None:
+        done = None if capturing else self.done
+        if done:
+            done.wait()  # the last caller may have been on another stream
+        self.program.x.copy_(x)
+        self.program.labels.copy_(labels)
+        (self.program.run if capturing else self.replay)()
+        output.copy_(self.program.output)
+        if done:
+            done.record()
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def evaluate_network(engine: Engine, x: Tensor, labels: Tensor) -> Tensor:
     """A new contiguous float32 tensor, not yet divided by sigma."""
     with plain_mode(x.device):
-        if x.is_cuda and torch.cuda.is_current_stream_capturing():
-            engine.reload()  # recorded in the user's graph, so each replay sees current weights
+        if is_capturing(x):  # nothing can be read back, so the checks below cannot be made
             return _run(engine, x, labels, capturing=True)
+        engine.fp32_calls = max(0, engine.fp32_calls - 1)
         while True:
             # Checking afterwards lets a GPU work while the host looks at the weights.
             generation, in_fp16 = engine.generation, _precision(engine) == "fp16"
             output = _run(engine, x, labels, capturing=False)
             if engine.refresh() != generation:
                 continue
-            if not in_fp16 or output.sum().isfinite() or not x.isfinite().all():
+            if not in_fp16 or _fp16_sufficed(x, output) or not x.isfinite().all():
                 return output
-            engine.overflowed = True
+            engine.fp32_calls = FP32_CALLS
+
+
+def _fp16_sufficed(x: Tensor, output: Tensor) -> bool:
+    """An overflow anywhere reaches the output as NaN."""
+    if len(x) == 0:
+        return True
+    deviation, mean = torch.std_mean(x.float(), (2, 3))
+    is_flat = mean.abs().amax(1) > FLAT_RATIO * deviation.amax(1)
+    return bool(output.sum().isfinite() & ~is_flat.any())
 
 
 def _precision(engine: Engine) -> str:
-    return "fp32" if engine.overflowed else engine.choice.precision
+    return "fp32" if engine.fp32_calls else engine.choice.precision
 
 
 def _run(engine: Engine, x: Tensor, labels: Tensor, capturing: bool) -> Tensor:
@@ -44,25 +75,24 @@ def _run(engine: Engine, x: Tensor, labels: Tensor, capturing: bool) -> Tensor:
     output = torch.empty(x.shape, dtype=torch.float32, device=x.device)
     labels = labels.expand(len(x))
 
-    def build(batch: int) -> Evaluator:
-        if capturing:
-            raise RuntimeError("call the score once with this shape before capturing a CUDA graph")
-        return Evaluator(backend, plan, batch)
-
     def run_chunk(part: slice) -> None:
         batch = part.stop - part.start
         key = (Evaluator, batch, *plan.input, precision)
-        with engine.pool.lease(key, lambda: build(batch)) as evaluator:
-            program = evaluator.program
-            program.x.copy_(x[part])
-            program.labels.copy_(labels[part])
-            if capturing:
-                program.run()
-                engine.pinned.append(evaluator)
-            else:
-                evaluator.replay()
-            output[part] = program.output
+        if capturing:
+            _pin(engine, key).run(x[part], labels[part], output[part], capturing=True)
+            return
+        with engine.pool.lease(key, lambda: Evaluator(backend, plan, batch)) as evaluator:
+            evaluator.run(x[part], labels[part], output[part])
 
     for _ in in_chunks(len(x), backend.chunk_size(plan), run_chunk, engine.pool.clear):
         pass
     return output
+
+
+def _pin(engine: Engine, key: Hashable) -> Evaluator:
+    """Take an evaluator out of the pool for good, since the user's graph will point into it."""
+    evaluator: Evaluator | None = engine.pinned.get(key) or engine.pool.take(key)
+    if evaluator is None:
+        raise RuntimeError("call the score once with this shape before capturing a CUDA graph")
+    engine.pinned[key] = evaluator
+    return evaluator

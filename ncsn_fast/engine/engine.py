@@ -2,9 +2,10 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
@@ -35,8 +36,8 @@ class Engine:
         self.architecture, self.choice = architecture, choice
         self.pool = Pool()
         self.generation = 0  # counts the reloads of the weights
-        self.overflowed = False  # fp16 has failed on these weights
-        self.pinned: list[object] = []  # buffers that a user's own CUDA graph points into
+        self.fp32_calls = 0  # how many more calls skip fp16, after it has failed
+        self.pinned: dict[Hashable, Any] = {}  # buffers that a user's own CUDA graph points into
         self._watch = WeightWatch(module)
         self._backends: dict[str, tuple[Backend, Plan]] = {}
         self._lock = threading.Lock()
@@ -52,6 +53,10 @@ class Engine:
         """As of the last `refresh`, without the walk through the module."""
         return self._watch.parameters
 
+    def current_parameters(self) -> list[Any]:
+        """In the order of `parameters`, including any that has been replaced since."""
+        return [owner[name] for owner, name in self._watch.slots]
+
     def plan(self, shape: tuple[int, ...]) -> Plan:
         """For images of shape (C, H, W)."""
         self.architecture.check_shape(shape)
@@ -62,8 +67,13 @@ class Engine:
             if precision not in self._backends:
                 backend = self.choice.backend_class(self.choice.device, precision)
                 backend.load(plan, self.parameters)
+                self._finish_loading()
                 self._backends[precision] = backend, plan
             return self._backends[precision][0]
+
+    def _finish_loading(self) -> None:
+        if self.choice.device.type == "cuda":  # the next reader may be on another stream
+            torch.cuda.current_stream().synchronize()
 
     def refresh(self, *, thorough: bool = False) -> int:
         """Reload the weights if they have changed, and return their generation."""
@@ -72,13 +82,11 @@ class Engine:
             if stale or self.generation % 2:
                 self.generation |= 1  # stays odd if the reload fails or is interrupted
                 check_finite(self.parameters)
-                self.reload()
-                self.generation, self.overflowed = self.generation + 1, False
+                for backend, plan in self._backends.values():
+                    backend.load(plan, self.parameters)
+                self._finish_loading()
+                self.generation += 1
             return self.generation
-
-    def reload(self) -> None:
-        for backend, plan in self._backends.values():
-            backend.load(plan, self.parameters)
 
 
 @dataclass

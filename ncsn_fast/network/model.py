@@ -63,12 +63,15 @@ class ScoreNetwork(nn.Module):
 
     def _add_decoder(self, architecture: Architecture) -> None:
         coarse: list[int] = []
+        blocks = {}
         for stage in reversed(self.stages):
             inputs = [stage.channels * architecture.width, *coarse]
             outputs = stage.refine_channels * architecture.width
             units = 3 if stage is self.stages[0] else 1
-            self.add_module(stage.refine_name, RefineBlock(architecture, inputs, outputs, units))
+            blocks[stage.refine_name] = RefineBlock(architecture, inputs, outputs, units)
             coarse = [outputs]
+        for name in sorted(blocks):  # the official order, which is not the order of use
+            self.add_module(name, blocks[name])
 
     def layers(self, h: Tensor, labels: Tensor) -> Tensor:
         """All between the input's 2x - 1 and the division by sigma: the part that is traced."""

@@ -35,11 +35,16 @@ def norm_table(weights: Mapping[str, Tensor], name: str, channels: int) -> Tenso
     return torch.stack([weights[f"{name}.{part}"] for part in ("gamma", "alpha", "beta")])[None]
 
 
+def _near_one(*shape: int) -> Tensor:
+    values = torch.empty(shape)
+    return values if values.is_meta else values.normal_(1, 0.02)  # on meta it imports all of dynamo
+
+
 class InstanceNormPlus(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.alpha = nn.Parameter(torch.empty(channels).normal_(1, 0.02))
-        self.gamma = nn.Parameter(torch.empty(channels).normal_(1, 0.02))
+        self.alpha = nn.Parameter(_near_one(channels))
+        self.gamma = nn.Parameter(_near_one(channels))
         self.beta = nn.Parameter(torch.zeros(channels))
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
@@ -49,8 +54,9 @@ class InstanceNormPlus(nn.Module):
 class ConditionalInstanceNormPlus(nn.Module):
     def __init__(self, channels: int, levels: int, keeps_means: bool) -> None:
         super().__init__()
-        gains = torch.empty(levels, (2 if keeps_means else 1) * channels).normal_(1, 0.02)
-        initial = nn.functional.pad(gains, (0, channels))
+        gains = (2 if keeps_means else 1) * channels
+        initial = _near_one(levels, gains + channels)
+        initial[:, gains:].zero_()
         self.embed = nn.Embedding.from_pretrained(initial, freeze=False)
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ class Chain:
         precisions = dict.fromkeys([choice.precision, "fp32"] if is_network else ["fp32"])
         with plain_mode(choice.device), ExitStack() as leases:
             steppers: dict[str, Stepper] = {}
-            x = x.to(choice.device, copy=True)
+            x = x.to(choice.device)
             for segment in self.segments:
                 for precision in precisions:
                     if precision not in steppers:
@@ -67,7 +67,7 @@ class Chain:
                     advance(-len(segment))
                 else:
                     raise FloatingPointError(self._divergence(segment))
-                x.copy_(state)
+                x = state
                 if self.callback:
                     with torch.set_grad_enabled(callers_grad):
                         changed = self._call_back(self.callback, x.clone(), segment[0], indices)
@@ -89,7 +89,7 @@ class Chain:
             stepper.state.row.copy_(self.rows[number])
             stepper.step()
             advance(1)
-        return stepper.state.x
+        return stepper.state.x.clone()
 
     def _call_back(self, callback: Callback, x: Tensor, number: int, indices: Tensor) -> Tensor:
         schedule, step = self.schedule, self.schedule.steps[number]

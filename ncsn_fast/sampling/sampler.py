@@ -96,7 +96,9 @@ class Sampler:
             step_size=step_size,
             denoise=denoise,
         )
-        self.space = Space(architecture.input_transform if architecture else None, settings.data_range)
+        self.space = Space(
+            architecture.input_transform if architecture else None, settings.data_range
+        )
         self.is_picture = bool(architecture) and self.shape[0] in (1, 3) and not settings.data_range
         self.clamp = self.is_picture if clamp is None else clamp
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from torch import nn
 
 from ncsn_fast.arguments import whole_number
+from ncsn_fast.backends.choice import triton_obstacle
 from ncsn_fast.checkpoint.load import load
 from ncsn_fast.checkpoint.save import weights_digest
 from ncsn_fast.data.images import Data, Images, open_images
@@ -69,7 +70,8 @@ def train(
             raise ValueError(f"{', '.join(fixed)} cannot be chosen: the init model decides")
         init = unwrap(init) if isinstance(init, nn.Module) else load(init)
     if compile is None:
-        compile = recipe.steps >= COMPILE_FROM_STEPS and place.device.type == "cuda"
+        pays = recipe.steps >= COMPILE_FROM_STEPS and place.device.type == "cuda"
+        compile = pays and not triton_obstacle()
 
     images = _open(data, recipe, init, layout)
     found = survey(images)

@@ -28,7 +28,12 @@ class TritonBackend(Backend):
         return pack_layer(conv, plain, self.dtype, split_input=is_first)
 
     def bind(self, plan: Plan, x: Tensor, labels: Tensor, output: Tensor) -> tuple[Action, int]:
-        binding = Binding(plan, self.layers, x, labels, self.dtype)
+        return self.bind_with(Binding, plan, x, labels, output)
+
+    def bind_with(
+        self, kind: type[Binding], plan: Plan, x: Tensor, labels: Tensor, output: Tensor
+    ) -> tuple[Action, int]:
+        binding = kind(plan, self.layers, x, labels, self.dtype)
         return partial(run_all, binding.launches(output, self.card, best_candidate)), binding.bytes
 
     def chunk_size(self, plan: Plan) -> int:

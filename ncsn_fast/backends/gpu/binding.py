@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ncsn_fast.backends.gpu.candidates import Candidate, Card
-from ncsn_fast.backends.gpu.launches import launches_for
+from ncsn_fast.backends.gpu.launches import Launches, launches_for
 from ncsn_fast.backends.gpu.site import Follower, Site, padded
 from ncsn_fast.backends.interface import Action, Layer
 from ncsn_fast.plan.operations import Conv, Operation, Plan, Value
@@ -20,6 +20,8 @@ from ncsn_kernels.prologue import Norm, prologue
 from ncsn_kernels.resize import resize
 
 MOST_IMAGE_ELEMENTS = 2**30  # offsets within an image are 32-bit, with room for a tile's overhang
+
+Chooser = Callable[[Site, Card], Candidate]
 
 
 def largest_map(plan: Plan) -> int:
@@ -47,31 +49,34 @@ class Binding:
         scratch = [allocate((len(x) * largest_map(plan),), dtype, x.device) for _ in range(2)]
         self.bytes = sum(tensor.nbytes for tensor in (*self.maps.values(), *scratch))
         self.prepared: dict[Conv, Tensor] = {}
-        for conv, flat in zip(
-            (c for c in plan.convs if c.has_prologue), cycle(scratch), strict=False
-        ):
+        for conv, flat in zip(filter(self.needs_scratch, plan.convs), cycle(scratch), strict=False):
             source = self.maps[conv.source]
             self.prepared[conv] = flat[: source.numel()].view(source.shape)
+        self.statistics: dict[Value, Tensor | None] = {}
+        self.served: set[Conv] = set()  # those whose prologue an earlier convolution runs
 
-    def launches(
-        self, output: Tensor, card: Card, choose: Callable[[Site, Card], Candidate]
-    ) -> list[Action]:
+    def needs_scratch(self, conv: Conv) -> bool:
+        return conv.has_prologue
+
+    def launches(self, output: Tensor, card: Card, choose: Chooser) -> list[Action]:
         plan, maps = self.plan, self.maps
         launches: list[Action] = [partial(ingest, self.x, maps[plan.input], plan.centre_input)]
-        statistics: dict[Value, Tensor | None] = {}
-        served = None
         for index, op in enumerate(plan.operations):
             if not isinstance(op, Conv):
                 launches.append(partial(resize, maps[op.source], maps[op.target]))
                 continue
-            if op.has_prologue and op is not served:
-                launches.append(self._prologue(op, statistics[op.source] if op.norm else None))
-            served = self._follower(index) or served
-            site = self.site(index)
-            added, statistics[op.target] = launches_for(site, choose(site, card), card)
+            if op in self.prepared and op not in self.served:
+                launches.append(self._prologue(op))
+            added, self.statistics[op.target] = self.conv_launches(index, card, choose)
             launches += added
         planes = maps[plan.output][..., : plan.output.channels].permute(0, 3, 1, 2)
         return [*launches, partial(output.copy_, planes)]  # type: ignore[list-item]
+
+    def conv_launches(self, index: int, card: Card, choose: Chooser) -> Launches:
+        site = self.site(index)
+        if follower := self._follower(index):
+            self.served.add(follower)
+        return launches_for(site, choose(site, card), card)
 
     def site(self, index: int) -> Site:
         conv, reader = self.plan.operations[index], self._follower(index)
@@ -89,7 +94,9 @@ class Binding:
             conv,
             Convolution(source, layer.weight, conv.dilation, conv.circular),
             epilogue,
-            None if reader is None else Follower(self._norm(reader), reader.activate_input, self.prepared[reader]),
+            None
+            if reader is None
+            else Follower(self.norm(reader), reader.activate_input, self.prepared[reader]),
         )
 
     def _while_live(self, index: int) -> list[Operation]:
@@ -104,18 +111,19 @@ class Binding:
     def _follower(self, index: int) -> Conv | None:
         """The next layer with a prologue, if that is pointwise and applies to this target."""
         for op in self._while_live(index):
-            if isinstance(op, Conv) and op.has_prologue:
+            if isinstance(op, Conv) and op in self.prepared:
                 return (
                     op if op.source == self.plan.operations[index].target and not op.pool else None
                 )
         return None
 
-    def _norm(self, conv: Conv) -> Norm | None:
+    def norm(self, conv: Conv) -> Norm | None:
         table = self.layers[conv.name].norm
         return None if table is None else Norm(table, self.labels, conv.source.channels)
 
-    def _prologue(self, conv: Conv, statistics: Tensor | None) -> Action:
-        common = self.maps[conv.source], self.prepared[conv], self._norm(conv), statistics
+    def _prologue(self, conv: Conv) -> Action:
+        statistics = self.statistics[conv.source] if conv.norm else None
+        common = self.maps[conv.source], self.prepared[conv], self.norm(conv), statistics
         if conv.pool:
             assert not conv.activate_input
             return partial(pool, *common, conv.pool == "max")

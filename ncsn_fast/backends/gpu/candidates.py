@@ -21,6 +21,11 @@ class Card(NamedTuple):
     shared_bytes: int  # a block
     memory_bytes: int
 
+    @property
+    def has_tma(self) -> bool:
+        """Consumer Blackwell has the unit too, but no tensor cores that read shared memory."""
+        return 90 <= self.capability < 120
+
     @staticmethod
     def of(device: torch.device) -> "Card":
         if device.type != "cuda":
@@ -91,10 +96,7 @@ def candidates_for(site: Site, card: Card) -> list[Candidate]:
         and whole.tile(site, card).count(target) <= MOST_WHOLE_IMAGE_TILES
     ):
         chosen.append(whole)
-    # TMA only where its tiles go straight to the tensor cores. Through registers, as for fp32,
-    # narrow layers and consumer Blackwell, it gains nothing and risks the race of triton#9433.
-    direct = in_fp16 and target.shape[3] > 32 and 90 <= card.capability < 120
-    if direct and site.convolution.suits_tma:
+    if card.has_tma and site.suits_tma:
         chosen = [candidate._replace(tma=True) for candidate in chosen]
     if not site.convolution.circular:
         chosen.append(CUDNN)

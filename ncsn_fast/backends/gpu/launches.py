@@ -14,11 +14,10 @@ from ncsn_kernels.epilogue import Epilogue, Tile, finish
 from ncsn_kernels.prologue import prologue
 from ncsn_kernels.statistics import INLINE_TILES, merge, new_statistics
 
+Launches = tuple[list[Action], Tensor | None]  # and the target's statistics, for later norms
 
-def launches_for(
-    site: Site, candidate: Candidate, card: Card
-) -> tuple[list[Action], Tensor | None]:
-    """And the target's statistics, for later norms."""
+
+def launches_for(site: Site, candidate: Candidate, card: Card) -> Launches:
     epilogue, follower, tile = site.epilogue, site.follower, candidate.tile(site, card)
     target, tiles = epilogue.target, tile.count(epilogue.target)
     statistics = new_statistics(target, tiles) if site.conv.emits_statistics else None
@@ -36,11 +35,7 @@ def launches_for(
         follower = None
     else:
         launch = partial(conv, site.convolution, epilogue, tile, candidate.tma)
-    launches: list[Action] = [launch]
-    if statistics is not None and tiles > INLINE_TILES.value:
-        merged = new_statistics(target, 1)
-        launches.append(partial(merge, statistics, merged))
-        statistics = merged
+    launches, statistics = with_merge(launch, statistics, target)
     if follower:
         norm, activation = follower.norm, epilogue.activation
         launches.append(
@@ -55,6 +50,14 @@ def launches_for(
             )
         )
     return launches, statistics
+
+
+def with_merge(launch: Action, statistics: Tensor | None, target: Tensor) -> Launches:
+    """A convolution's launch, and one to merge its statistics if they are in many tiles."""
+    if statistics is None or statistics.shape[1] <= INLINE_TILES.value:
+        return [launch], statistics
+    merged = new_statistics(target, 1)
+    return [launch, partial(merge, statistics, merged)], merged
 
 
 def run_all(launches: list[Action]) -> None:

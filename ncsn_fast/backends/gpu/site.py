@@ -31,6 +31,16 @@ class Site:
     epilogue: Epilogue  # the candidate adds `activated` and `statistics`
     follower: Follower | None
 
+    @property
+    def suits_tma(self) -> bool:
+        """Only where its tiles go straight to the tensor cores.
+
+        In fp32 and in narrow layers they pass through registers, as in triton#9433's race.
+        """
+        convolution = self.convolution
+        direct = convolution.source.dtype == torch.float16 and len(convolution.weight) > 32
+        return direct and convolution.stride == 1 and not convolution.circular
+
 
 def padded(channels: int) -> int:
     return round_up(channels, CHANNEL_MULTIPLE)

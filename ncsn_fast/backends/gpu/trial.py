@@ -2,21 +2,19 @@
 
 import math
 from dataclasses import replace
-from functools import partial
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from ncsn_fast.backends.gpu.candidates import Candidate, Card
-from ncsn_fast.backends.gpu.graphs import Graph
+from ncsn_fast.backends.gpu.graphs import time_launches
 from ncsn_fast.backends.gpu.launches import launches_for, run_all
 from ncsn_fast.backends.gpu.site import Site, pack_layer
 from ncsn_fast.backends.interface import Layer, pad_to
 from ncsn_fast.backends.portable import run_conv, run_prologue
 
 TOLERANCES = {torch.float16: 2e-3, torch.float32: 5e-5}  # relative L2 error of an image
-TIMED_LAUNCHES, TIMED_REPLAYS = 4, 5
+REPEATS = 3
 
 
 class Trial:
@@ -86,6 +84,11 @@ class Trial:
         run_all(launches)
         if not all(tensor.isfinite().all() for tensor, _ in written):
             return math.inf
+        first = [tensor.clone() for tensor, _ in written]
+        for _ in range(REPEATS if self.device.type == "cuda" else 0):  # a race makes results move
+            run_all(launches)
+            if not all(map(torch.equal, first, (tensor for tensor, _ in written))):
+                return math.inf
         pairs = [(self._planes(tensor, channels), expected) for tensor, expected in written]
         if statistics is not None:
             count, mean, squares = statistics[self.checked, ..., :channels].unbind(2)
@@ -99,13 +102,4 @@ class Trial:
         return self.error(candidate) < TOLERANCES[self.dtype]
 
     def seconds(self, candidate: Candidate) -> float:
-        """Inside a graph, as it will run: a launch from Python takes longer than a small layer."""
-        launches, _ = launches_for(self.site, candidate, self.card)
-        graph = Graph(partial(run_all, launches * TIMED_LAUNCHES), self.device)
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(TIMED_REPLAYS + 1)]
-        for event in events:
-            graph()
-            event.record()
-        events[-1].synchronize()
-        fastest = min(start.elapsed_time(end) for start, end in pairwise(events))
-        return float(fastest) / 1000 / TIMED_LAUNCHES
+        return time_launches(launches_for(self.site, candidate, self.card)[0], self.device)

@@ -13,6 +13,7 @@ import triton
 
 import ncsn_kernels
 from ncsn_fast.backends.gpu.candidates import Candidate, Card, candidates_for
+from ncsn_fast.backends.gpu.graphs import capture_lock
 from ncsn_fast.backends.gpu.site import Site
 from ncsn_fast.backends.gpu.trial import Trial
 from ncsn_fast.files import atomic_write
@@ -42,16 +43,17 @@ def describe(site: Site) -> str:
 def best_candidate(site: Site, card: Card) -> Candidate:
     candidates = {str(candidate): candidate for candidate in candidates_for(site, card)}
     source = site.convolution.source
-    if not source.is_cuda:  # the interpreter's times mean nothing
+    if source.is_cpu:  # the interpreter's times mean nothing
         return next(iter(candidates.values()))
-    batch_class = round(2 * math.log2(len(source)))
+    batch_class = round(2 * math.log2(len(source))), -(-len(source) // card.multiprocessors)
     key = repr((_software(), card, source.dtype, batch_class, describe(site), list(candidates)))
     path = cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
     if key not in _chosen:
         with suppress(OSError):
             _chosen[key] = path.read_text(errors="replace")
     if _chosen.get(key) not in candidates:
-        seconds = measure(site, card)
+        with capture_lock:
+            seconds = measure(site, card)
         _chosen[key] = str(min(seconds, key=seconds.__getitem__))
         with suppress(OSError), atomic_write(path, durable=False) as file:  # it is only a cache
             file.write(_chosen[key].encode())

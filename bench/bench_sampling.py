@@ -1,0 +1,107 @@
+"""A few steps of each workload's chain: through every interface of ours, and by every peer."""
+
+from functools import partial
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+import ncsn_fast
+from bench.contenders import PEERS
+from bench.machine import PeakMemory
+from bench.official_style import copy_of, langevin_loop
+from bench.workloads import DEVICE, WORKLOADS
+from tests.goldens import error
+
+ROUND_FLOPS = 2e14 if DEVICE.type == "cuda" else 2.5e11
+MOST_STEPS = 200
+STEP_SIZE = 2e-5
+
+
+class Case:
+    def __init__(self, name):
+        self.name, self.workload = name, WORKLOADS[name]
+        self.model, self.batch = self.workload.model(), self.workload.batch
+        self.x = torch.rand(self.batch, *self.workload.shape, device=DEVICE)
+        self.labels = torch.zeros(self.batch, dtype=torch.int64, device=DEVICE)
+        self.steps = min(
+            MOST_STEPS, max(1, round(ROUND_FLOPS / (self.workload.flops * self.batch)))
+        )
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            self.expected = copy_of(self.model)(self.x[:1], self.labels[:1])
+
+    def error(self, score):
+        return error(score(self.x, self.labels)[:1], self.expected)
+
+    def figures(self, steps):
+        return {
+            "units": steps * self.batch,  # image-evaluations
+            "batch": self.batch,
+            "images/s": lambda seconds: 1 / (seconds * self.workload.chain_steps),
+            "TFLOP/s": lambda seconds: self.workload.flops / seconds / 1e12,
+        }
+
+
+@pytest.fixture(scope="module")
+def case(name):
+    return Case(name)
+
+
+@pytest.mark.parametrize(
+    "interface", ["sample", "accelerate", "anneal_Langevin_dynamics", "inpaint"]
+)
+@torch.no_grad()
+def bench_ours(case, interface, timed):
+    memory, model, x = PeakMemory(), case.model, case.x
+    sigmas = model.sigmas.tolist() if hasattr(model.normalizer, "embed") else [1.0]
+    each = -(-case.steps // len(sigmas))
+    chain = {
+        "sigmas": sigmas,
+        "steps_per_level": each,
+        "step_size": STEP_SIZE,
+        "denoise": False,
+        "progress": False,
+    }
+    score, mask = ncsn_fast.accelerate(model), torch.rand(x.shape[2:]) < 0.5
+    action = {
+        "sample": partial(ncsn_fast.sample, model, case.batch, **chain),
+        "accelerate": partial(langevin_loop, score, x, sigmas, each, STEP_SIZE),
+        "anneal_Langevin_dynamics": partial(
+            ncsn_fast.anneal_Langevin_dynamics,
+            x,
+            model,
+            sigmas,
+            each,
+            STEP_SIZE,
+            final_only=True,
+            denoise=False,
+        ),
+        "inpaint": partial(ncsn_fast.inpaint, model, x, mask, **chain),
+    }[interface]
+    figures = case.figures(each * len(sigmas))
+    if interface == "sample":  # the first, which builds the engine
+        figures |= {"memory": memory, "error": lambda _: case.error(score)}
+    timed(case.name, f"ours: {interface}", action, **figures)
+
+
+@pytest.mark.parametrize("peer", PEERS)
+@torch.no_grad()
+def bench_peer(case, peer, timed):
+    if peer.startswith("openvino") and find_spec("openvino") is None:
+        pytest.skip("OpenVINO comes with the [bench] extra")
+    memory = PeakMemory()
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True):
+        score = PEERS[peer](case.model, case.x)
+        found = case.error(score)
+        accuracy = {} if peer.startswith("convs-alone") else {"error": found}
+        action = partial(langevin_loop, score, case.x, [1.0], case.steps, STEP_SIZE)
+        warm = DEVICE.type == "cpu"  # by the call above; CUDA graphs need more calls
+        timed(
+            case.name,
+            peer,
+            action,
+            memory=memory,
+            warm=warm,
+            **case.figures(case.steps),
+            **accuracy,
+        )

@@ -1,0 +1,123 @@
+"""All that a GPU can tell us, offline from a bare checkout, in nine minutes, as one report.
+
+    python -m bench.gpu_check [--out FOLDER] [--only STAGE]...
+
+Each stage is a process of its own with a time limit, so a crash or a hang costs that stage alone.
+"""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+ROOT = Path(__file__).parents[1]
+TESTS = "{python} -m pytest -q --tb=short -p no:cacheprovider"
+BENCH = "{python} -m pytest -q bench --benchmark-quiet -p no:cacheprovider"
+CUDA = "tests/cuda_kernel -m gpu"
+SANITIZER = "compute-sanitizer --error-exitcode 1"
+GPU_TESTS = (
+    "tests/gpu_kernels/test_kernels.py tests/gpu_kernels/test_replay.py tests/test_on_a_gpu.py "
+    "tests/test_noise.py tests/test_fp16_range.py tests/test_accelerate.py tests/test_editing.py"
+)
+SMALL_CASES = (
+    "tests/gpu_kernels/test_kernels.py tests/cuda_kernel "
+    "-k '(every_candidate and 64-17-19 and 128x256) or layers_on_a_gpu'"
+)
+
+# name: (seconds at most, command), in the order of their worth. Later ones get the time that is left.
+STAGES = {
+    "build": (60, "{python} setup.py -q build_ext --inplace"),
+    "headline": (120, "{python} -m bench.headline"),
+    "warm-start": (20, "{python} -m bench.headline --set-up-only"),
+    "tests": (120, f"XDG_CACHE_HOME={{scratch}}/untimed {TESTS} -n {{workers}} {GPU_TESTS}"),
+    "cuda-wgmma": (40, f"{TESTS} {CUDA} -k wgmma"),
+    "cuda-mma": (40, f"{TESTS} {CUDA} -k 'not wgmma'"),
+    "sanitizer": (45, f"PYTORCH_NO_CUDA_MEMORY_CACHING=1 {SANITIZER} {TESTS} {SMALL_CASES}"),
+    "layers": (40, "{python} -m bench.gpu_layers cifar10 cifar10-batch1"),
+    "cuda-layers": (20, "{python} -m bench.gpu_layers cifar10 --cuda"),
+    "peers": (
+        200,
+        f"{BENCH} -k 'bench_peer or (bench_ours and (sample or accelerate))' --results {{out}}/peers.json",
+    ),
+    "cuda-headline": (70, "{python} -m bench.headline cuda"),
+    "racecheck": (60, f"{SANITIZER} --tool racecheck {TESTS} {CUDA} -k layers"),
+    "workloads": (
+        480,
+        f"{BENCH} --workloads all -k 'official and bench_peer or bench_ours and sample' --results {{out}}/workloads.json",
+    ),
+    "training": (300, f"{BENCH} -k training --results {{out}}/training.json"),
+}
+
+
+def run_stage(command, seconds, environment):
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        streams = {"stdout": log, "stderr": log, "stdin": subprocess.DEVNULL}
+        child = subprocess.Popen(
+            command, shell=True, cwd=ROOT, env=environment, process_group=0, **streams
+        )
+        try:
+            status = "passed" if child.wait(seconds) == 0 else f"FAILED ({child.returncode})"
+        except subprocess.TimeoutExpired:
+            status = "OUT OF TIME"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+        log.seek(0)
+        return status, log.read()
+
+
+def run_stages(stages, out, seconds):
+    """Returns whether all passed."""
+    out.mkdir(parents=True, exist_ok=True)
+    deadline, summary, details = time.monotonic() + seconds, [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        # Empty caches, so that the first call's set-up is really the first.
+        environment = os.environ | {
+            "PYTHONPATH": f"{ROOT}:{ROOT / 'kernels'}",
+            "PYTHONUNBUFFERED": "1",
+            "TRITON_CACHE_DIR": f"{scratch}/triton",
+            "XDG_CACHE_HOME": scratch,
+        }
+        places = {
+            "python": sys.executable,
+            "out": out.resolve(),
+            "scratch": scratch,
+            "workers": min(12, os.cpu_count()),
+        }
+        for name, (limit, template) in stages.items():
+            start, status, log = time.monotonic(), f"NOT REACHED: run with --only {name}", ""
+            if deadline - start > 5:
+                command = template.format_map({k: shlex.quote(str(v)) for k, v in places.items()})
+                status, log = run_stage(command, min(limit, deadline - start), environment)
+            summary.append(f"- {name}: {status}, {time.monotonic() - start:.0f} s")
+            details.append(f"## {name}\n\n```\n{log.replace(str(ROOT), '.')}\n```")
+            print(summary[-1], flush=True)
+            (out / "report.md").write_text(
+                "\n\n".join(["# GPU check", "\n".join(summary), *details]) + "\n"
+            )
+    return not any("FAILED" in line or "OUT OF TIME" in line for line in summary)
+
+
+@click.command(help=__doc__)
+@click.option("--out", type=Path, default="gpu-report")
+@click.option("--only", type=click.Choice(list(STAGES)), multiple=True, help="After the build.")
+@click.option("--seconds", default=530)
+def main(out, only, seconds):
+    machine = "{python} -c 'from bench.machine import *; print(describe()); torch.cuda.init()'"
+    chosen = {name: stage for name, stage in STAGES.items() if not only or name in ("build", *only)}
+    if not shutil.which("nvidia-smi"):
+        raise click.ClickException("this check needs an NVIDIA GPU, and nvidia-smi is not here")
+    sys.exit(not run_stages({"machine": (30, machine)} | chosen, out, seconds))
+
+
+if __name__ == "__main__":
+    main()

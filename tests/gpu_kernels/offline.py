@@ -1,0 +1,82 @@
+"""Compile what the engine would launch on a given card, with no GPU, and read the machine code."""
+
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from functools import partial
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from ncsn_fast.backends.gpu.backend import TritonBackend
+from ncsn_fast.backends.gpu.binding import Binding
+from ncsn_fast.backends.gpu.candidates import Card
+from ncsn_fast.network.model import skeleton
+from ncsn_fast.plan.fuse import make_plan
+
+CARDS = {
+    80: Card("A100", 80, 108, 163 * 1024, 40 * 2**30),
+    89: Card("RTX 4090", 89, 128, 99 * 1024, 24 * 2**30),
+    90: Card("H100", 90, 132, 227 * 1024, 80 * 2**30),
+    100: Card("B200", 100, 148, 227 * 1024, 180 * 2**30),
+    120: Card("RTX 5090", 120, 170, 99 * 1024, 32 * 2**30),
+}
+
+
+@contextmanager
+def compiling_for(card):
+    """Every launch inside compiles instead, and joins the list that this yields."""
+    driver = mock.Mock(spec=["get_current_target", "get_current_device", "get_current_stream"])
+    driver.get_current_target.return_value = GPUTarget("cuda", card.capability, 32)
+    driver.get_current_device.return_value = card.capability
+    driver.get_current_stream.return_value = 0
+    kernels, run = [], JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernels.append(run(self, *args, warmup=True, **kwargs))
+
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(JITFunction, "run", compile_only),
+    ):
+        yield kernels
+
+
+def meta_binding(architecture, shape, precision="fp16"):
+    """The binding of a batch [N, C, H, W], and its output, with no memory behind them."""
+    plan, backend = (
+        make_plan(architecture, *shape[2:]),
+        TritonBackend(torch.device("meta"), precision),
+    )
+    backend.load(plan, dict(skeleton(architecture).named_parameters()))
+    x = torch.empty(shape, device="meta")
+    labels = x.new_empty(len(x), dtype=torch.int32)
+    return Binding(plan, backend.layers, x, labels, backend.dtype), torch.empty_like(x)
+
+
+class MachineCode:
+    def __init__(self, kernel):
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            dump = partial(subprocess.check_output, text=True, stderr=subprocess.DEVNULL)
+            tool = triton.knobs.nvidia.cuobjdump.path
+            usage, sass = dump([tool, "-res-usage", file.name]), dump([tool, "-sass", file.name])
+        self.shared_bytes = kernel.metadata.shared
+        self.registers = int(re.search(r"REG:(\d+)", usage)[1])
+        self.spilled_bytes = int(re.search(r"STACK:(\d+)", usage)[1])
+        found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)
+        self.instructions = {int(address, 16): text for address, text in found}
+
+    def main_loop(self):
+        """The shortest loop that holds a tensor-core instruction."""
+        loops = []
+        for end, text in self.instructions.items():
+            if (jump := re.search(r"BRA.* 0x([0-9a-f]+)", text)) and int(jump[1], 16) < end:
+                start = int(jump[1], 16)
+                loops.append([t for at, t in self.instructions.items() if start <= at <= end])
+        return min((loop for loop in loops if any("MMA" in t for t in loop)), key=len, default=[])

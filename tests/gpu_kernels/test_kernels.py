@@ -1,0 +1,165 @@
+"""Each kernel against the torch back end: on the GPU if there is one, else interpreted."""
+
+import math
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+import ncsn_fast
+from ncsn_fast.backends.gpu import backend, binding, candidates
+from ncsn_fast.backends.gpu.backend import TritonBackend
+from ncsn_fast.backends.gpu.candidates import Card
+from ncsn_fast.backends.gpu.trial import Trial
+from ncsn_fast.backends.portable import TorchBackend
+from ncsn_fast.engine.engine import adopt
+from ncsn_fast.network.architecture import ACTIVATIONS
+from ncsn_fast.plan.operations import Conv, Plan, Resize, Value
+from ncsn_kernels.epilogue import Epilogue, Tile, finish
+from ncsn_kernels.statistics import merge, new_statistics
+from tests.goldens import SCORES, TRAINED, error, reference, synthetic_weight
+from tests.helpers import GPU_OR_CPU as DEVICE
+
+GUARD = 256
+CARD = Card.of(DEVICE)
+POINTERS = [candidates.MEDIUM, candidates.SMALL, candidates.TINY, candidates.CUDNN]
+ROOMY = [candidates.LARGE, candidates.WHOLE_IMAGE] * (CARD.shared_bytes > 2**17)
+TMA = [c._replace(tma=True) for c in [*POINTERS[:3], *ROOMY] if CARD.has_tma]
+SMALL_WHOLE_IMAGE = candidates.SMALL._replace(design="whole image")
+FULL_SIZE = ("ncsn_cifar", "ncsnv2_cifar", "ncsn_mnist")
+
+
+def every_operation(seed, channels, height, width):
+    """A short plan with each kind of operation, and its weights."""
+    pick = random.Random(seed)
+    x, wide = Value(0, 3, height, width), channels + 64
+    a, b, c, d, e, f = (Value(k, channels, height, width) for k in range(1, 7))
+    g, h, i = (Value(k, wide, height // 2, width // 2) for k in range(7, 10))
+    up, out = Value(10, wide, height, width), Value(11, 3, height, width)
+    act, stats, circular = {"activate_input": True}, {"emits_statistics": True}, seed % 2 == 1
+    operations = (
+        Conv("a", x, a, circular=circular, **stats),
+        Conv("b", a, b, "b_norm", dilation=pick.choice([2, 4]), circular=circular, **act),
+        Conv("c", b, c, residuals=(a,), activate_output=True, **act, **stats),
+        Conv("d", c, d, "d_norm", pool="mean"),
+        Conv("e", d, e, pool="max", residuals=(c, d), **stats),
+        Conv("f", e, f, "f_norm", dilation=2, **stats),
+        Conv("g", c, g, kernel=1, halve=True),
+        Conv("h", f, h, "h_norm", halve=True, circular=circular, residuals=(g,), **act, **stats),
+        Conv("i", h, i, "i_norm", **act),
+        Resize("up", i, up),
+        Conv("out", up, out),
+    )
+    plan, weights = Plan(operations, pick.choice(ACTIVATIONS), centre_input=True), {}
+    for conv in plan.convs:
+        inputs, outputs = conv.source.channels, conv.target.channels
+        shapes = {
+            f"{conv.name}.weight": (outputs, inputs, conv.kernel, conv.kernel),
+            f"{conv.name}.bias": (outputs,),
+            f"{conv.norm}.embed.weight": (3, 3 * inputs),
+        }
+        weights |= {key: synthetic_weight(key, shape) for key, shape in shapes.items()}
+    return plan, weights
+
+
+def evaluate(engine, plan, weights, x):
+    engine.load(plan, weights)
+    program = engine.program(plan, len(x))
+    program.x.copy_(x)
+    program.labels.copy_((torch.arange(len(x)) + 1) % 3)
+    program.run()
+    return program
+
+
+@pytest.fixture
+def guard_bands(monkeypatch):
+    """Buffers start as NaN, between bands of NaN, which a stray read or write gives away."""
+    whole = []
+
+    def allocate(shape, dtype, device):
+        whole.append(
+            torch.full([math.prod(shape) + 2 * GUARD], math.nan, dtype=dtype, device=device)
+        )
+        return whole[-1][GUARD:-GUARD].view(shape)
+
+    monkeypatch.setattr(binding, "allocate", allocate)
+    return whole
+
+
+def force(monkeypatch, candidate):
+    def choose(site, card):
+        if candidate.design == "cudnn" and site.convolution.circular:
+            return candidates.SMALL
+        return candidate._replace(tma=candidate.tma and site.suits_tma)
+
+    monkeypatch.setattr(backend, "best_candidate", choose)
+
+
+@pytest.mark.parametrize("candidate", [*POINTERS, SMALL_WHOLE_IMAGE, *ROOMY, *TMA], ids=str)
+@pytest.mark.parametrize(("seed", "channels", "height", "width"), [(0, 64, 17, 19), (1, 24, 9, 5)])
+def test_every_candidate(candidate, seed, channels, height, width, guard_bands, monkeypatch):
+    force(monkeypatch, candidate)
+    plan, weights = every_operation(seed, channels, height, width)
+    x = torch.rand(2, 3, height, width)
+    expected = evaluate(TorchBackend(torch.device("cpu"), "fp32"), plan, weights, x).output
+    program = evaluate(TritonBackend(DEVICE, "fp16"), plan, weights, x)
+    assert error(program.output, expected) < 3e-3
+    assert all(t[:GUARD].isnan().all() and t[-GUARD:].isnan().all() for t in guard_bands)
+    first = program.output.clone()
+    for _ in range(200 * DEVICE.type.count("cuda")):  # a race shows as a result that moves
+        program.run()
+        assert torch.equal(program.output, first)
+
+
+@pytest.mark.usefixtures("guard_bands")
+@pytest.mark.parametrize("seed", range(2, 6))
+def test_random_shapes_in_fp32(seed, monkeypatch):
+    pick = random.Random(seed)
+    force(monkeypatch, pick.choice([candidates.SMALL, SMALL_WHOLE_IMAGE, candidates.CUDNN]))
+    height, width = pick.randint(4, 20), pick.randint(4, 36)
+    plan, weights = every_operation(seed, pick.choice([3, 16, 40]), height, width)
+    x = torch.rand(1, 3, height, width)
+    expected = evaluate(TorchBackend(torch.device("cpu"), "fp32"), plan, weights, x).output
+    assert error(evaluate(TritonBackend(DEVICE, "fp32"), plan, weights, x).output, expected) < 2e-5
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in FULL_SIZE)) for n in SCORES + TRAINED]
+)
+@torch.no_grad()
+def test_goldens_in_fp16(name):
+    model, case = reference(name)
+    score = ncsn_fast.accelerate(model, backend="triton", precision="fp16")
+    assert error(score(case["x"].to(DEVICE), case["labels"]), case["score"]) < 5e-3
+    assert not any(engine.fp32_calls for engine in adopt(score.module).engines.values())
+
+
+def test_statistics_of_a_plane_with_mean_100_and_deviation_a_tenth():
+    plane = (100 + 0.1 * torch.randn(1, 640, 320, 16)).to(DEVICE)
+    tile = Tile(16, 32, 16, 4)
+    statistics, merged = new_statistics(plane, tile.count(plane)), new_statistics(plane, 1)
+    epilogue = Epilogue(
+        plane.new_zeros(16), (), "elu", False, plane, stores=False, statistics=statistics
+    )
+    finish(plane, epilogue, tile)
+    merge(statistics, merged)
+    count, mean, squares = merged[0, 0].double()
+    variance, expected_mean = torch.var_mean(plane.double(), (0, 1, 2), correction=0)
+    torch.testing.assert_close(mean, expected_mean, atol=2e-5, rtol=0)
+    torch.testing.assert_close(squares / count, variance, atol=0, rtol=1e-4)
+
+
+def test_the_trial_passes_right_candidates_and_catches_a_wrong_one():
+    plan, weights = every_operation(0, 24, 9, 7)
+    engine = TritonBackend(DEVICE, "fp16")
+    engine.load(plan, weights)
+    x = torch.zeros(3, 3, 9, 7, device=DEVICE)
+    bound = binding.Binding(plan, engine.layers, x, x.new_zeros(3, dtype=torch.int32), engine.dtype)
+    for index, op in enumerate(plan.operations):
+        if isinstance(op, Conv):
+            trial = Trial(bound.site(index), CARD)
+            assert all(map(trial.is_right, candidates.candidates_for(trial.site, CARD))), op.name
+    misplaced = replace(trial.site.convolution, dilation=2)
+    trial.site = replace(trial.site, convolution=misplaced)
+    assert not trial.is_right(candidates.SMALL)

@@ -1,0 +1,66 @@
+import math
+import sys
+
+import pytest
+import torch
+
+import ncsn_fast
+
+pytest.importorskip("torchmetrics")
+
+
+def pixels(images):
+    return images.flatten(1)
+
+
+def test_distances_between_two_gaussians():
+    real, other = torch.randn(2, 6000, 1, 2, 3)
+    scores = ncsn_fast.evaluate(2 * other + 1, real, features=pixels, batch_size=500)
+    assert scores["frechet_distance"] == pytest.approx(6 * (1**2 + (2 - 1) ** 2), rel=0.05)
+    assert not {"fid", "kid", "inception_score"} & scores.keys()
+    alike = ncsn_fast.evaluate(other, real, features=pixels, batch_size=500)
+    assert alike["frechet_distance"] < 0.03
+    assert abs(alike["kernel_distance"]) < 0.01 < 1 < scores["kernel_distance"]
+    assert alike == ncsn_fast.evaluate(other, real, features=pixels, batch_size=500)
+
+
+def test_inception_from_a_local_file(tmp_path, monkeypatch):
+    """With random weights: this checks the wiring, and no published figure."""
+    library = pytest.importorskip("torch_fidelity.feature_extractor_inceptionv3")
+    with monkeypatch.context() as patch:
+        patch.setattr(library, "load_state_dict_from_url", lambda *_, **__: {})
+        patch.setattr(library.FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
+        weights = library.FeatureExtractorInceptionV3("random", ["2048"]).state_dict()
+    for weight in weights.values():
+        if weight.ndim == 4:
+            torch.nn.init.kaiming_normal_(weight)
+    torch.save(weights, tmp_path / "inception.pth")
+    real = torch.rand(10, 1, 8, 8)
+    same, darker = (
+        ncsn_fast.evaluate(x, real, weights=tmp_path / "inception.pth") for x in (real, real / 4)
+    )
+    assert abs(same["fid"]) < 0.01 * darker["fid"]
+    assert math.isfinite(darker["kid"])
+    assert darker["inception_score"] >= 1 - 1e-5
+
+
+def test_a_hugging_face_model(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.Dinov2Config(
+        hidden_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=28
+    )
+    transformers.Dinov2Model(config).save_pretrained(tmp_path)
+    transformers.BitImageProcessor(size={"shortest_edge": 28}, crop_size=28).save_pretrained(
+        tmp_path
+    )
+    real = torch.rand(30, 1, 8, 8)
+    same, darker = (ncsn_fast.evaluate(x, real, features=str(tmp_path)) for x in (real, real / 4))
+    assert abs(same["frechet_distance"]) < 0.01 * darker["frechet_distance"]
+    with pytest.raises(ValueError, match=r"in \[0, 1\]"):
+        ncsn_fast.evaluate(255 * real, real, features=str(tmp_path))
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchmetrics", None)
+    with pytest.raises(ModuleNotFoundError, match=r"\[evaluate\] extra"):
+        ncsn_fast.evaluate(torch.rand(4, 1, 8, 8), torch.rand(4, 1, 8, 8))
