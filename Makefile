@@ -9,21 +9,21 @@ TORCH ?= torch>=2.11,<2.15
 demo: .venv/.built
 	$(BIN)/python examples/demo.py samples.png
 
-test: .venv/.built .venv/.test
+test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal $(PYTEST)
 
-lint: .venv/.built .venv/.lint
+lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.built .venv/.bench
+bench: .venv/.bench
 	$(BIN)/pytest bench/bench_sampling.py --results build/bench.json
 
-bench-all: .venv/.built .venv/.bench
+bench-all: .venv/.bench
 	$(BIN)/pytest bench --workloads all --results build/bench.json
 
-quality: .venv/.built .venv/.test
+quality: .venv/.dev
 	$(BIN)/python -m bench.quality $(DATA)
 
 # Installs nothing, so that it works offline with the torch that the machine has.
@@ -39,7 +39,6 @@ gpu-check:
 	$(BIN)/pip install -e .
 	touch $@
 
-# An extra's requirements, without building the package again.
-.venv/.test .venv/.lint .venv/.bench: .venv/.%: pyproject.toml | .venv/.built
-	$(BIN)/pip install "ncsn_fast[$*]"
-	touch $@
+.venv/.dev .venv/.bench: .venv/.%: $(NATIVE) | .venv/.created
+	$(BIN)/pip install -e ".[$*]"
+	touch $@ .venv/.built

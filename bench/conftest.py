@@ -28,7 +28,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def timed(benchmark, request):
-    """`timed(group, contender, action, units)` adds a row: the median of warm rounds, in ms a unit."""
+    """`timed(group, contender, action, units)` adds a row: the median round, in ms a unit."""
 
     def measure(group, contender, action, units=1, memory=None, warm=False, **figures):
         def finished():

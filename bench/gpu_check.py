@@ -20,7 +20,9 @@ import click
 
 ROOT = Path(__file__).parents[1]
 TESTS = "{python} -m pytest -q --tb=short -p no:cacheprovider"
-BENCH = "{python} -m pytest -q bench --benchmark-quiet -p no:cacheprovider"
+BENCH = "{python} -m pytest -q bench -p no:cacheprovider"
+OURS_AND_PEERS = "-k 'bench_peer or bench_ours and (sample or accelerate)'"
+OURS_AND_OFFICIAL = "-k 'bench_peer and official or bench_ours and sample'"
 CUDA = "tests/cuda_kernel -m gpu"
 SANITIZER = "compute-sanitizer --error-exitcode 1"
 GPU_TESTS = (
@@ -32,7 +34,7 @@ SMALL_CASES = (
     "-k '(every_candidate and 64-17-19 and 128x256) or layers_on_a_gpu'"
 )
 
-# name: (seconds at most, command), in the order of their worth. Later ones get the time that is left.
+# name: (seconds at most, command), by their worth. Later ones get the time that is left.
 STAGES = {
     "build": (60, "{python} setup.py -q build_ext --inplace"),
     "headline": (120, "{python} -m bench.headline"),
@@ -45,13 +47,13 @@ STAGES = {
     "cuda-layers": (20, "{python} -m bench.gpu_layers cifar10 --cuda"),
     "peers": (
         200,
-        f"{BENCH} -k 'bench_peer or (bench_ours and (sample or accelerate))' --results {{out}}/peers.json",
+        f"{BENCH} {OURS_AND_PEERS} --results {{out}}/peers.json",
     ),
     "cuda-headline": (70, "{python} -m bench.headline cuda"),
     "racecheck": (60, f"{SANITIZER} --tool racecheck {TESTS} {CUDA} -k layers"),
     "workloads": (
         480,
-        f"{BENCH} --workloads all -k 'official and bench_peer or bench_ours and sample' --results {{out}}/workloads.json",
+        f"{BENCH} --workloads all {OURS_AND_OFFICIAL} --results {{out}}/workloads.json",
     ),
     "training": (300, f"{BENCH} -k training --results {{out}}/training.json"),
 }

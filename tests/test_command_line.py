@@ -67,7 +67,8 @@ def test_data_that_is_no_picture_stays_raw(shell):
 
 @pytest.mark.parametrize("file_format", ["png", "npz"])
 def test_killed_then_resumed_by_two_processes(shell, tmp_path, file_format):
-    line = f"sample model.safetensors -n 60 --batch-size 2 --steps-per-level 15 --device cpu --format {file_format} --out"
+    line = "sample model.safetensors -n 60 --batch-size 2 --steps-per-level 15 --device cpu"
+    line += f" --format {file_format} --out"
     shell(f"{line} whole")
     broken = tmp_path / "broken"
     kill_when(lambda: any(broken.rglob("000003.*")), *COMMAND, *line.split(), broken)

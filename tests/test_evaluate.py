@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from PIL import Image
 
 import ncsn_fast
 
@@ -58,6 +59,14 @@ def test_a_hugging_face_model(tmp_path):
     assert abs(same["frechet_distance"]) < 0.01 * darker["frechet_distance"]
     with pytest.raises(ValueError, match=r"in \[0, 1\]"):
         ncsn_fast.evaluate(255 * real, real, features=str(tmp_path))
+
+
+def test_large_samples_keep_their_size(tmp_path):
+    for k in range(2):
+        Image.new("L", (300, 260), k).save(tmp_path / f"{k}.png")
+    shapes = set()
+    ncsn_fast.evaluate(tmp_path, tmp_path, features=lambda x: shapes.add(x.shape) or x[:, 0, 0, :2])
+    assert shapes == {(2, 1, 260, 300)}
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -176,8 +176,10 @@ def test_which_file_of_a_folder(run):
     assert "checkpoint.pth" in ncsn_fast.load(run).origins["weights"]
     (run / "checkpoint.pth").unlink()
     assert "checkpoint_10000.pth" in ncsn_fast.load(run).origins["weights"]
-    (run / "other.yaml").touch()
-    with pytest.raises(ValueError, match="several YAML"):
+    (run / "environment.yml").write_text("name: ncsn")
+    assert ncsn_fast.load(run).sampling.shape == (3, 16, 16)
+    shutil.copy(run / "cifar10.yml", run / "other.yaml")
+    with pytest.raises(ValueError, match="several configs"):
         ncsn_fast.load(run)
     assert ncsn_fast.load(run, config=False).sampling.shape is None
     with pytest.raises(FileNotFoundError, match="fashion"):

@@ -38,7 +38,8 @@ def merge_tiles(
 ) -> tl.tuple:
     """Chan's formula. Returns each channel's count, mean and sum of squared deviations."""
     count = tl.zeros(channels.shape, tl.float32)
-    mean = tl.zeros(channels.shape, tl.float32)
+    # Starting from the first tile's mean keeps every sum below small.
+    mean = tl.load(image_statistics + CHANNELS + channels, mask=channels < CHANNELS, other=0.0)
     squares = tl.zeros(channels.shape, tl.float32)
     first = 0
     while first < tiles:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,12 +21,21 @@ WINOGRAD_G = (
 )
 CHUNK_FLOPS_A_THREAD = 160e9  # keeps a step, and so the wait after Ctrl-C, under a second
 MOST_IMAGES_A_THREAD = 32
+PACK_COLUMNS = 4096  # so that the float64 product stays in the cache
+LINE_FLOATS = 16
 
 
 def active_points(conv: Conv) -> list[int]:
     """A 1x1 kernel is zero at 0 and infinity, and a sum of two neighbours cancels the point -1."""
     idle = (0, 5) * (conv.kernel == 1) + (2,) * conv.halve
     return [point for point in range(len(WINOGRAD_G)) if point not in idle]
+
+
+def _on_huge_pages(rows: int, columns: int) -> Tensor:
+    """NumPy asks for huge pages where torch does not, but does not align to a cache line."""
+    memory = torch.from_numpy(np.empty(rows * columns + LINE_FLOATS, np.float32))
+    start = -(memory.data_ptr() // memory.itemsize) % LINE_FLOATS
+    return memory[start : start + rows * columns].view(rows, columns)
 
 
 class CpuBackend(Backend):
@@ -38,7 +48,12 @@ class CpuBackend(Backend):
         g = (g[:, 1:2] if conv.kernel == 1 else g) / (2 if conv.halve else 1)
         taps = pad_to(plain.weight.flatten(2), outputs, inputs, conv.kernel**2)
         panels = taps.unflatten(0, (-1, self._panel_blocks(conv) * lanes)).permute(3, 0, 2, 1)
-        weight = (torch.kron(g, g) @ panels.flatten(1).double()).float()
+        columns, transform = panels.flatten(1), torch.kron(g, g)
+        weight = _on_huge_pages(len(transform), columns.shape[1])
+        for source, target in zip(
+            columns.split(PACK_COLUMNS, 1), weight.split(PACK_COLUMNS, 1), strict=True
+        ):
+            target.copy_(transform @ source.double())
         norm = None if plain.norm is None else pad_to(plain.norm, round_up(inputs, lanes))
         return Layer(weight, pad_to(plain.bias, outputs), norm)
 

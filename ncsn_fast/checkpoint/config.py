@@ -78,19 +78,12 @@ EXPECTED: dict[object, str] = {
 
 def read_config(source: object, name: str) -> dict[str, Any]:
     """The FIELDS that are set, by dotted name. `name` says in errors which config is meant."""
-    if isinstance(source, str | Path):
-        try:
-            source = yaml.load(Path(source).expanduser().read_bytes(), _Loader)
-        except yaml.YAMLError as error:
-            raise ValueError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
-    sections = _as_mapping(source)
-    sections = _as_mapping(sections.get("langevin_config")) or sections
-    if not any(_as_mapping(sections.get(section)) for section in ("data", "model", "sampling")):
+    if not (sections := config_sections(source, name)):
         raise ValueError(f"{name} is no NCSN config: it has no data, model or sampling section")
     fields = {}
     for field, parse in FIELDS.items():
         section, key = field.split(".")
-        value = _as_mapping(sections.get(section)).get(key)
+        value = sections.get(section, {}).get(key)
         if hasattr(value, "tolist"):
             value = np.asarray(value.tolist()).squeeze().tolist()  # type: ignore[union-attr]
         if value is None or (isinstance(value, Mapping) and not value):  # DotMap's "unset"
@@ -100,6 +93,19 @@ def read_config(source: object, name: str) -> dict[str, Any]:
         except (KeyError, TypeError, ValueError):
             raise ValueError(f"{name}: {field} is {value!r}, not {EXPECTED[parse]}") from None
     return fields
+
+
+def config_sections(source: object, name: str) -> dict[str, Mapping[str, Any]]:
+    """Empty for a file or an object that is something else."""
+    if isinstance(source, str | Path):
+        try:
+            source = yaml.load(Path(source).expanduser().read_bytes(), _Loader)
+        except yaml.YAMLError as error:
+            raise ValueError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
+    top = _as_mapping(source)
+    top = _as_mapping(top.get("langevin_config")) or top
+    sections = {name: _as_mapping(top.get(name)) for name in ("data", "model", "sampling")}
+    return {name: section for name, section in sections.items() if section}
 
 
 def _as_mapping(value: object) -> Mapping[str, Any]:

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from ncsn_fast.checkpoint.config import config_sections
+
 BUNDLED = Path(__file__).parents[1] / "models"
 RUN_MODEL = "model.safetensors"
 CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors")
@@ -41,9 +43,10 @@ def find_config(checkpoint: Path) -> Path | None:
     files = _visible_files(checkpoint.parent, (".yml", ".yaml"))
     if (official := checkpoint.with_name("config.yml")) in files:
         return official
+    files = [file for file in files if config_sections(file, str(file))]
     if len(files) > 1:
         raise ValueError(
-            f"several YAML files lie beside {checkpoint}: pass config= with one of "
+            f"several configs lie beside {checkpoint}: pass config= with one of "
             f"{_names(files)}, or config=False to use none"
         )
     return files[0] if files else None

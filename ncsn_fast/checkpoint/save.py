@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
-from ncsn_fast.checkpoint.config import read_config
+from ncsn_fast.checkpoint.config import config_sections, read_config
 from ncsn_fast.checkpoint.infer import Description, apply_config, apply_published, describe
 from ncsn_fast.checkpoint.native import write_native
 from ncsn_fast.checkpoint.official import write_official
@@ -41,8 +41,8 @@ def describe_module(module: nn.Module, architecture: Architecture) -> Descriptio
         ladder = None if sigmas is None else as_ladder(sigmas)
         return Description(architecture, ladder, module.sampling, module.origins)
     description = describe(architecture, sigmas)
-    if config := getattr(module, "config", None):
-        name = "the module's config"
+    config, name = getattr(module, "config", None), "the module's config"
+    if config_sections(config, name):
         apply_config(description, read_config(config, name), name)
         description.architecture = architecture  # the probe has seen what the module really does
     apply_published(description)

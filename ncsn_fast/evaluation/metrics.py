@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from ncsn_fast.arguments import whole_number
 from ncsn_fast.backends.choice import resolve_device
 from ncsn_fast.data.images import Data, Images, open_images
+from ncsn_fast.data.pictures import find_pictures, picture_shape
 from ncsn_fast.evaluation.features import Extractor, Features, make_extractor
 from ncsn_fast.extras import import_extra
 
@@ -37,7 +38,7 @@ def evaluate(
     Reference pictures are fitted to the samples' size. Images are read a batch at a time.
     """
     batch_size = whole_number("batch_size", batch_size, 1)
-    generated = open_images(samples)
+    generated = open_images(samples, default_size=_own_size(samples))
     channels, height, width = generated.shape
     real = open_images(reference, size=(height, width), channels=channels)
     if min(len(generated), len(real)) < 2:
@@ -56,6 +57,12 @@ def evaluate(
     assert scores is not None
     counts = {"features": extractor.name, "samples": len(generated), "reference": len(real)}
     return counts | scores.compute(is_inception=features == "inception")
+
+
+def _own_size(samples: Data) -> tuple[int, int] | None:
+    """Large pictures are shrunk for training, but must be scored as they are."""
+    files = find_pictures(Path(samples).expanduser()) if isinstance(samples, str | Path) else []
+    return picture_shape(files[0])[1:] if files else None
 
 
 @torch.no_grad()

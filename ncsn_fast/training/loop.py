@@ -48,8 +48,14 @@ class Loop:
         learner, steps, leads = self.learner, self.batches.recipe.steps, self.place.rank == 0
         if learner.step > steps:
             raise ValueError(f"{self.run.folder} is at step {learner.step}, past steps={steps}")
+
+        def is_reported(step: int) -> bool:
+            return leads and report_every > 0 and (step % report_every == 0 or step == steps)
+
         if leads and learner.step == 0:
             self._save()
+        elif is_reported(learner.step):
+            self._report()  # a kill may have come between the checkpoint and its report
         hidden = None if progress is None and leads else not (progress and leads)
         with tqdm(total=steps, initial=learner.step, unit=" steps", disable=hidden) as bar:
             for x in self._loader(range(learner.step, steps)):
@@ -57,7 +63,7 @@ class Loop:
                 self.losses.append(learner.take_step(x))
                 bar.update()
                 step = learner.step
-                report = report_every > 0 and (step % report_every == 0 or step == steps)
+                report = is_reported(step)
                 overdue = time.monotonic() > self.saved_at + CHECKPOINT_SECONDS
                 due = step % checkpoint_every == 0 if checkpoint_every else overdue
                 save = leads and (due or report or step == steps)
@@ -65,7 +71,7 @@ class Loop:
                     bar.set_postfix(loss=f"{self._mean_loss():.4g}", refresh=False)
                 if save:
                     self._save()
-                if report and leads:
+                if report:
                     self._report()
 
     def _loader(self, steps: range) -> DataLoader[Tensor]:
@@ -104,5 +110,4 @@ class Loop:
     def _report(self) -> None:
         held_out = self.batches.held_out
         x = self.space.from_data(self.batches.images.batch(held_out)) if held_out else None
-        folder = self.run.folder / "reports"
-        write_report(folder, self.learner.step, self.learner.average, x, self.board)
+        write_report(self.run.reports, self.learner.step, self.learner.average, x, self.board)

@@ -48,7 +48,7 @@ def write_report(
             for level, loss in enumerate(losses):
                 board.add_scalar(f"held_out_levels/{level:04}", loss, step)
     try:
-        images = sample(model, GRID_IMAGES, seed=0, progress=False)
+        images = sample(model, GRID_IMAGES, seed=0, method="fast", progress=False)
     except FloatingPointError:
         return  # an untrained model's chain may diverge, which is no reason to stop training
     images = Space(data_range=model.sampling.data_range).from_data(images)

@@ -20,6 +20,7 @@ class Run:
         self, folder: Path, recipe: Recipe, data_digest: str, init_digest: str | None
     ) -> None:
         self.folder, self.path = folder, folder / RUN_MODEL
+        self.reports = folder / "reports"
         settings = asdict(recipe) | {"data": data_digest, "init": init_digest}
         del settings["steps"]  # a run may be extended
         self.settings: dict[str, Any] = json.loads(json.dumps(settings))
@@ -27,7 +28,7 @@ class Run:
     def stored(self) -> tuple[dict[str, Tensor], int] | None:
         """The tensors and the step to resume from. Refuses a folder that holds anything else."""
         if not self.path.exists():
-            if any(not file.name.startswith(".") for file in self.folder.glob("*")):
+            if any(file.name[0] != "." and file != self.reports for file in self.folder.glob("*")):
                 raise FileExistsError(
                     f"{self.folder} holds files, but no run: choose another folder"
                 )

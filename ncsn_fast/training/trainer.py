@@ -80,7 +80,7 @@ def train(
         stack.enter_context(_process_group(place))
         run.stored()  # refuses before anything is written
         if place.rank == 0:
-            stack.enter_context(_sole_owner(folder))
+            stack.enter_context(_sole_owner(run))
         stored = run.stored()
         model = load(run.path, ema=False) if stored else starting_model(recipe, images, found, init)
         share = slice(place.rank, None, place.world)
@@ -89,9 +89,7 @@ def train(
             loop.learner.restore(*stored)
         if tensorboard and place.rank == 0:
             writer = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
-            loop.board = stack.enter_context(
-                writer(folder / "reports", purge_step=loop.learner.step + 1)
-            )
+            loop.board = stack.enter_context(writer(run.reports, purge_step=loop.learner.step + 1))
         loop.train(checkpoint_every, report_every, progress)
         if place.world > 1:
             dist.barrier()
@@ -123,7 +121,8 @@ def _process_group(place: Place) -> Iterator[None]:
 
 
 @contextmanager
-def _sole_owner(folder: Path) -> Iterator[None]:
+def _sole_owner(run: Run) -> Iterator[None]:
+    folder = run.folder
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / ".lock").acquire(blocking=False)
@@ -131,5 +130,5 @@ def _sole_owner(folder: Path) -> Iterator[None]:
         raise FileExistsError(f"another process is training in {folder}") from None
     with lock:
         remove_partials(folder)
-        remove_partials(folder / "reports")
+        remove_partials(run.reports)
         yield

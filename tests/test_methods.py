@@ -1,0 +1,56 @@
+"""The short chains. Their quality on trained models is measured in bench/quality.py."""
+
+import pytest
+import torch
+
+import ncsn_fast
+from ncsn_fast.checkpoint.published import RELEASES
+from ncsn_fast.network.settings import SamplingSettings
+from ncsn_fast.sampling.methods import make_schedule
+from tests.goldens import DATA
+
+
+def schedule(release, method, evaluations=None):
+    settings = SamplingSettings(
+        None, release.steps_per_level, release.step_size, not release.conditional
+    )
+    unset = dict.fromkeys(["steps_per_level", "step_size", "denoise"])
+    values = release.channels * release.side**2
+    return make_schedule(
+        settings, release.sigmas.tolist(), values, method=method, evaluations=evaluations, **unset
+    ).steps
+
+
+@pytest.mark.parametrize("name", RELEASES)
+def test_budgets(name):
+    release = RELEASES[name]
+    full, fast = schedule(release, "langevin"), schedule(release, "fast")
+    assert len(fast) <= len(full) / (5 if release.conditional else 10)
+    assert (fast[0].level, fast[-1].level) == (0, release.levels - 1)
+    for method in ("fast", "consistent"):
+        assert [len(schedule(release, method, count)) for count in (3, 77, 5000)] == [3, 77, 5000]
+
+
+@pytest.mark.parametrize("method", ["fast", "consistent"])
+@pytest.mark.parametrize("is_blind", [False, True])
+@pytest.mark.parametrize("name", ["ncsn-cifar10", "ncsnv2-cifar10"])
+def test_the_noise_ends_at_the_lowest_sigma(method, is_blind, name):
+    """All data is 0. The blind score, like NCSNv2, predicts noise of unit size whatever it sees."""
+    release = RELEASES[name]
+
+    def score(x, labels):
+        sigma = release.sigmas[labels, None]
+        return -x / sigma / (x.square().mean(1, keepdim=True).sqrt() if is_blind else sigma)
+
+    chain = {
+        "sigmas": release.sigmas,
+        "steps_per_level": release.steps_per_level,
+        "step_size": release.step_size,
+    }
+    x = ncsn_fast.sample(score, 8, shape=[3072], method=method, evaluations=116, seed=0, **chain)
+    assert x.std().item() == pytest.approx(0.01, rel=0.03)
+
+
+def test_fast_needs_no_step_settings():
+    images = ncsn_fast.sample(DATA / "checkpoints/bare_state_dict", 1, shape=(8, 8), method="fast")
+    assert torch.isfinite(images).all()
