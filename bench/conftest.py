@@ -64,4 +64,4 @@ def pytest_terminal_summary(terminalreporter):
         group, contender, ms, *_ = row.values()
         ratio = ms / first.setdefault(group, ms)
         rest = "  ".join(f"{key} {value}" for key, value in list(row.items())[3:])
-        terminalreporter.line(f"{group:<24}{contender:<26}{ms:>10.4g} {ratio:6.2f}x  {rest}")
+        terminalreporter.line(f"{group:<24}{contender:<32}{ms:>10.4g} {ratio:6.2f}x  {rest}")

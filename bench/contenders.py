@@ -1,6 +1,7 @@
 """Each contender makes a `score(x, labels)` of a model. Peers are as fast as we could make them."""
 
 import copy
+import sys
 from functools import partial
 
 import torch
@@ -35,7 +36,8 @@ def compiled(model, x, dtype):
 
 
 def openvino(model, x, precision):
-    """The faster of the two ways to write the norm is the official one, which OpenVINO knows."""
+    """From the official-style module, whose instance norm OpenVINO has an operation for."""
+    sys.modules["openvino_telemetry"] = None  # or its converter reports usage over the network
     import openvino as ov
 
     labels = torch.zeros(len(x), dtype=torch.int64)

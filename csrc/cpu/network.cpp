@@ -131,8 +131,11 @@ void Network::run_thread(Group whole, Team team, int& next_group) const {
   };
   const Index rounds = divide_up(batch_, Index(team.size) * group_images_);
   const Index each = divide_up(batch_, team.size);
-  const bool balanced = 8 * Index(batch_) >= 7 * each * team.size;
-  const bool too_small_to_share = products_ < kSharedLayerProducts * Index(operations_.size());
+  const Index layer_products = products_ / Index(operations_.size());
+  const bool too_small_to_share = layer_products < kSharedLayerProducts;
+  // Sharing large layers wastes about 3% of the time, and smaller ones a fifth.
+  const double sharing_efficiency = layer_products < 8 * kSharedLayerProducts ? 0.8 : 0.97;
+  const bool balanced = batch_ >= sharing_efficiency * each * team.size;
   if (!too_small_to_share && !(balanced && 2 * each >= group_images_)) {
     for (Index round = 0; round < rounds; ++round) run(round, rounds, 0, team);
     return;

@@ -1,6 +1,7 @@
 """The plan: what a back end has to run. It knows no device."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 POOL_SIZE = 5
@@ -106,11 +107,11 @@ class Plan:
     def convs(self) -> list[Conv]:
         return [operation for operation in self.operations if isinstance(operation, Conv)]
 
-    @property
+    @cached_property
     def values(self) -> list[Value]:
         return [self.input, *(operation.target for operation in self.operations)]
 
-    @property
+    @cached_property
     def flops(self) -> int:
         return sum(conv.flops for conv in self.convs)
 
