@@ -13,7 +13,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 
 import click
@@ -39,10 +41,10 @@ STAGES = {
     "build": (60, "{python} setup.py -q build_ext --inplace"),
     "headline": (120, "{python} -m bench.headline"),
     "warm-start": (20, "{python} -m bench.headline --set-up-only"),
-    "tests": (120, f"XDG_CACHE_HOME={{scratch}}/untimed {TESTS} -n {{workers}} {GPU_TESTS}"),
-    "cuda-wgmma": (40, f"{TESTS} {CUDA} -k wgmma"),
-    "cuda-mma": (40, f"{TESTS} {CUDA} -k 'not wgmma'"),
-    "sanitizer": (45, f"PYTORCH_NO_CUDA_MEMORY_CACHING=1 {SANITIZER} {TESTS} {SMALL_CASES}"),
+    "tests": (120, f"{TESTS} -n {{workers}} {GPU_TESTS}"),
+    "cuda-wgmma": (120, f"{TESTS} {CUDA} -k wgmma"),
+    "cuda-mma": (120, f"{TESTS} {CUDA} -k 'not wgmma'"),
+    "sanitizer": (120, f"PYTORCH_NO_CUDA_MEMORY_CACHING=1 {SANITIZER} {TESTS} {SMALL_CASES}"),
     "layers": (40, "{python} -m bench.gpu_layers cifar10 cifar10-batch1"),
     "cuda-layers": (20, "{python} -m bench.gpu_layers cifar10 --cuda"),
     "peers": (
@@ -57,6 +59,7 @@ STAGES = {
     ),
     "training": (300, f"{BENCH} -k training --results {{out}}/training.json"),
 }
+UNTIMED = ("tests", "cuda-wgmma", "cuda-mma", "sanitizer")  # so they run side by side
 
 
 def run_stage(command, seconds, environment):
@@ -95,17 +98,26 @@ def run_stages(stages, out, seconds):
             "scratch": scratch,
             "workers": min(12, os.cpu_count()),
         }
-        for name, (limit, template) in stages.items():
-            start, status, log = time.monotonic(), f"NOT REACHED: run with --only {name}", ""
+
+        def attempt(name):
+            (limit, template), start = stages[name], time.monotonic()
+            status, log = f"NOT REACHED: run with --only {name}", ""
             if deadline - start > 5:
                 command = template.format_map({k: shlex.quote(str(v)) for k, v in places.items()})
-                status, log = run_stage(command, min(limit, deadline - start), environment)
-            summary.append(f"- {name}: {status}, {time.monotonic() - start:.0f} s")
-            details.append(f"## {name}\n\n```\n{log.replace(str(ROOT), '.')}\n```")
-            print(summary[-1], flush=True)
-            (out / "report.md").write_text(
-                "\n\n".join(["# GPU check", "\n".join(summary), *details]) + "\n"
-            )
+                # Choices timed on a shared GPU must not reach the stages that measure.
+                own = {"XDG_CACHE_HOME": f"{scratch}/untimed"} if name in UNTIMED else {}
+                status, log = run_stage(command, min(limit, deadline - start), environment | own)
+            line = f"- {name}: {status}, {time.monotonic() - start:.0f} s"
+            return line, f"## {name}\n\n```\n{log.replace(str(ROOT), '.')}\n```"
+
+        for is_untimed, names in groupby(stages, UNTIMED.__contains__):
+            with ThreadPoolExecutor(len(UNTIMED) if is_untimed else 1) as pool:
+                for line, detail in pool.map(attempt, names):
+                    summary.append(line)
+                    details.append(detail)
+                    print(line, flush=True)
+                    parts = ["# GPU check", "\n".join(summary), *details]
+                    (out / "report.md").write_text("\n\n".join(parts) + "\n")
     return not any("FAILED" in line or "OUT OF TIME" in line for line in summary)
 
 
