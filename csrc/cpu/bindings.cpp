@@ -16,7 +16,9 @@ using Address = std::uintptr_t;
 using Value = std::array<int, 4>;  // buffer, channels, height, width
 
 template <class T>
-T* at(Address address) { return reinterpret_cast<T*>(address); }
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
 
 std::vector<const InstructionSet*> instruction_sets() {
   std::vector<const InstructionSet*> sets;
@@ -36,18 +38,21 @@ T field(const py::dict& fields, const char* name, T absent = {}) {
   return fields.contains(name) ? fields[name].cast<T>() : absent;
 }
 
-Network* make_network(const InstructionSet& isa, const std::vector<py::dict>& steps, bool centre_input, int batch) {
+Network* make_network(const InstructionSet& isa, const std::vector<py::dict>& steps,
+                      bool centre_input, int batch) {
   std::vector<Operation> operations;
   std::vector<std::vector<int>> buffers;
   for (const py::dict& step : steps) {
     Operation& op = operations.emplace_back();
     Map* const maps[] = {&op.source, &op.target, &op.residuals[0], &op.residuals[1]};
     const auto values = field<std::vector<Value>>(step, "values");
-    if (values.size() < 2 || values.size() > std::size(maps)) throw py::value_error("a step has 2 to 4 values");
+    if (values.size() < 2 || values.size() > std::size(maps))
+      throw py::value_error("a step has 2 to 4 values");
     buffers.emplace_back();
     for (std::size_t k = 0; k < values.size(); ++k) {
       const auto [buffer, channels, height, width] = values[k];
-      *maps[k] = {channels, (channels + isa.lanes - 1) / isa.lanes, height, width, nullptr, nullptr};
+      *maps[k] = {channels, (channels + isa.lanes - 1) / isa.lanes, height, width, nullptr,
+                  nullptr};
       buffers.back().push_back(buffer);
     }
     op.residual_count = values.size() - 2;
@@ -87,13 +92,20 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<Network>(module, "Network")
       .def(py::init(&make_network))
       .def("reserve", &Network::reserve)
-      .def("run", [](Network& network, Address x, Address labels, Address output, int threads) {
-        network.run(at<float>(x), at<std::int32_t>(labels), at<float>(output), threads);
-      }, without_gil);
-  module.def("langevin", [](const InstructionSet& isa, Address x, Address output, Address known, Address row,
-                            Address indices, Address seed, Index images, Index values, int threads) {
-    const Update update = {at<float>(x), at<float>(output), at<float>(known), at<float>(row),
-                           at<std::int64_t>(indices), *at<std::uint64_t>(seed), values};
-    run_langevin(isa, update, images, threads);
-  }, without_gil);
+      .def(
+          "run",
+          [](Network& network, Address x, Address labels, Address output, int threads) {
+            network.run(at<float>(x), at<std::int32_t>(labels), at<float>(output), threads);
+          },
+          without_gil);
+  module.def(
+      "langevin",
+      [](const InstructionSet& isa, Address x, Address output, Address known, Address row,
+         Address indices, Address seed, Index images, Index values, int threads) {
+        const Update update = {at<float>(x),   at<float>(output),         at<float>(known),
+                               at<float>(row), at<std::int64_t>(indices), *at<std::uint64_t>(seed),
+                               values};
+        run_langevin(isa, update, images, threads);
+      },
+      without_gil);
 }

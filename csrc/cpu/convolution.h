@@ -22,10 +22,12 @@ struct Block {
 // Calls body(image, patch number, patch, its first tile in the block, channel block) for this
 // thread's share, channel block by channel block, which is the order in memory.
 template <class Body>
-NCSN_INLINE void for_each_patch(const Operation& op, Block block, int channel_blocks, Team team, Body body) {
+NCSN_INLINE void for_each_patch(const Operation& op, Block block, int channel_blocks, Team team,
+                                Body body) {
   const Index items = (block.end - block.first) * channel_blocks;
   const Index begin = team.begin(items), end = team.end(items);
-  const Index first_image = block.first / op.patch_count, first_patch = block.first % op.patch_count;
+  const Index first_image = block.first / op.patch_count,
+              first_patch = block.first % op.patch_count;
   Index item = 0;
   for (int channel_block = 0; channel_block < channel_blocks; ++channel_block) {
     Index image = first_image, within = first_patch;
@@ -39,7 +41,8 @@ NCSN_INLINE void for_each_patch(const Operation& op, Block block, int channel_bl
   }
 }
 
-void multiply_block(const Operation& op, int tiles, const Vec* inputs, Vec* outputs, Index step, Team team) {
+void multiply_block(const Operation& op, int tiles, const Vec* inputs, Vec* outputs, Index step,
+                    Team team) {
   const int panels = op.target.blocks / op.panel_blocks;
   const Index panel_vectors = Index(op.source.channels) * op.panel_blocks;
   const Index items = Index(__builtin_popcountll(op.active)) * panels;
@@ -53,9 +56,10 @@ void multiply_block(const Operation& op, int tiles, const Vec* inputs, Vec* outp
     }
     for (int panel = 0; panel < panels; ++panel, ++item) {
       if (item < begin || item >= end) continue;
-      multiply({reinterpret_cast<const float*>(inputs), vectors(op.weights) + item * panel_vectors,
-                outputs + Index(panel) * op.panel_blocks * tiles, op.source.channels, tiles, nullptr},
-               op.panel_blocks);
+      multiply(
+          {reinterpret_cast<const float*>(inputs), vectors(op.weights) + item * panel_vectors,
+           outputs + Index(panel) * op.panel_blocks * tiles, op.source.channels, tiles, nullptr},
+          op.panel_blocks);
     }
   }
 }
@@ -66,22 +70,28 @@ void convolve_block(const Operation& op, const Group& group, Block block, Team t
   // A lone thread writes each position's result over the inputs that it has just finished with.
   Vec* const inputs = outputs + (team.size > 1 ? kPositions : 1) * step;
 
-  for_each_patch(op, block, op.source.blocks, team, [&](Index image, Index, Patch patch, int tile, int channel_block) {
-    const Affine affine = affine_of(op, group, image, channel_block);
-    transform_patch(op, patch, plane(op.source, group.slot + image, channel_block), affine.scale,
-                    affine.shift, inputs + Index(channel_block) * block.tiles + tile, step);
-  });
+  for_each_patch(op, block, op.source.blocks, team,
+                 [&](Index image, Index, Patch patch, int tile, int channel_block) {
+                   const Affine affine = affine_of(op, group, image, channel_block);
+                   transform_patch(op, patch, plane(op.source, group.slot + image, channel_block),
+                                   affine.scale, affine.shift,
+                                   inputs + Index(channel_block) * block.tiles + tile, step);
+                 });
   team.barrier();
   multiply_block(op, block.tiles, inputs, outputs, step, team);
   team.barrier();
-  for_each_patch(op, block, op.target.blocks, team, [&](Index image, Index number, Patch patch, int tile, int channel_block) {
-    finish_patch(op, patch, {outputs + Index(channel_block) * block.tiles + tile, step,
-                             group.slot + image, channel_block, partial_of(op, group, number, channel_block)});
-  });
+  for_each_patch(
+      op, block, op.target.blocks, team,
+      [&](Index image, Index number, Patch patch, int tile, int channel_block) {
+        finish_patch(op, patch,
+                     {outputs + Index(channel_block) * block.tiles + tile, step, group.slot + image,
+                      channel_block, partial_of(op, group, number, channel_block)});
+      });
 }
 
 // Cuts patches [first, end) into blocks of about equal size, none over `most` tiles.
-void convolve_patches(const Operation& op, const Group& group, Index first, Index end, int most, Team team) {
+void convolve_patches(const Operation& op, const Group& group, Index first, Index end, int most,
+                      Team team) {
   const auto tiles_of = [&](Index number) { return op.patches[number % op.patch_count].tiles(); };
   Index left = 0;
   for (Index number = first; number < end; ++number) left += tiles_of(number);
@@ -99,7 +109,8 @@ void convolve_patches(const Operation& op, const Group& group, Index first, Inde
 
 void convolve(const Operation& op, const Group& group, Team team) {
   const Index patches = Index(group.images) * op.patch_count;
-  const bool small = Index(kPositions) * op.source.channels * op.target.channels <= kCachedWeightFloats;
+  const bool small =
+      Index(kPositions) * op.source.channels * op.target.channels <= kCachedWeightFloats;
   const bool plenty = Index(group.images) * op.tiles >= Index(team.size) * kFewestOwnTiles;
   if (team.size == 1 || plenty || (small && patches >= team.size))
     convolve_patches(op, group, team.begin(patches), team.end(patches), op.block_tiles, {0, 1});

@@ -20,7 +20,9 @@ struct Product {
   const float* ahead;  // weights that are needed next, fetched a line an input channel
 };
 
-constexpr int most_rows(int blocks) { return blocks == 1 ? kRegisters / 2 : kRegisters * 3 / 4 / blocks; }
+constexpr int most_rows(int blocks) {
+  return blocks == 1 ? kRegisters / 2 : kRegisters * 3 / 4 / blocks;
+}
 
 template <int kBlocks, int kRows>
 void multiply_rows(const Product& product) {
@@ -31,17 +33,18 @@ void multiply_rows(const Product& product) {
     const float* const end = inputs + lesser(left, kLanes);
 #pragma GCC unroll 1
     for (const float* input = inputs; input != end; ++input, weights += kBlocks) {
-      __builtin_prefetch(ahead, 0, 2);
+      prefetch_to_l2(ahead);
       ahead += kLineFloats;
       NCSN_UNROLL for (int row = 0; row < kRows; ++row)
-        NCSN_UNROLL for (int block = 0; block < kBlocks; ++block)
-          sums[row][block] += weights[block] * input[row * kLanes];
+          NCSN_UNROLL for (int block = 0; block < kBlocks; ++block) sums[row][block] +=
+          weights[block] * input[row * kLanes];
     }
   }
   Vec* const outputs = product.outputs;
   const Index tiles = product.tiles;
   NCSN_UNROLL for (int block = 0; block < kBlocks; ++block)
-    NCSN_UNROLL for (int row = 0; row < kRows; ++row) outputs[block * tiles + row] = sums[row][block];
+      NCSN_UNROLL for (int row = 0; row < kRows; ++row) outputs[block * tiles + row] =
+          sums[row][block];
 }
 
 template <int kBlocks, int... kRows>

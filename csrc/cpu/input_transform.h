@@ -33,11 +33,13 @@ NCSN_INLINE void stage_patch(const Operation& op, Patch patch, const Vec* source
                              Vec shift, Vec (*staged)[kStaged]) {
   const int step = op.dilation, height = op.source.height, width = op.source.width;
   const bool circular = op.circular;
+  const Index next_block = op.source.pixels();
   const int left = source_of(patch.x - step, width, circular);
   const int right = source_of(patch.x + patch.cols * step, width, circular);
   const int rows = patch.tile_rows() * kTile + 2, cols = patch.tile_cols() * kTile + 2;
   for (int row = 0; row < rows; ++row) {
-    const int y = row > patch.rows + 1 ? -1 : source_of(patch.y + (row - 1) * step, height, circular);
+    const int y =
+        row > patch.rows + 1 ? -1 : source_of(patch.y + (row - 1) * step, height, circular);
     Vec* const out = staged[row];
     NCSN_UNROLL for (int col = 1; col <= kTile; ++col) out[cols - col] = Vec{};
     out[0] = Vec{};
@@ -47,8 +49,11 @@ NCSN_INLINE void stage_patch(const Operation& op, Patch patch, const Vec* source
     }
     const Vec* const line = source + Index(y) * width;
     if (left >= 0) out[0] = activate<kind>(line[left] * scale + shift);
-    for (int col = 0; col < patch.cols; ++col)
-      out[col + 1] = activate<kind>(line[patch.x + col * step] * scale + shift);
+    for (int col = 0; col < patch.cols; ++col) {
+      const Vec* const pixel = line + patch.x + col * step;
+      prefetch_to_l2(pixel + next_block);
+      out[col + 1] = activate<kind>(*pixel * scale + shift);
+    }
     if (right >= 0) out[patch.cols + 1] = activate<kind>(line[right] * scale + shift);
   }
 }

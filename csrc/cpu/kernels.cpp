@@ -21,14 +21,23 @@ void run_group(const Operation* operations, int count, bool centre_input, Group 
       team.barrier();
     }
     switch (op->kind) {
-      case Kind::conv: convolve(*op, group, team); break;
-      case Kind::mean_pool: pool<false>(*op, group, team); break;
-      case Kind::max_pool: pool<true>(*op, group, team); break;
-      case Kind::resize: resize(*op, group, team); break;
+      case Kind::conv:
+        convolve(*op, group, team);
+        break;
+      case Kind::mean_pool:
+        pool<false>(*op, group, team);
+        break;
+      case Kind::max_pool:
+        pool<true>(*op, group, team);
+        break;
+      case Kind::resize:
+        resize(*op, group, team);
+        break;
     }
     team.barrier();
   }
-  for_each_value(operations[count - 1].target, group, team, [&](Index at, float& value) { group.output[at] = value; });
+  for_each_value(operations[count - 1].target, group, team,
+                 [&](Index at, float& value) { group.output[at] = value; });
   team.barrier();
 }
 

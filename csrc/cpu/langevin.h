@@ -23,13 +23,14 @@ NCSN_INLINE Vec sine_of_turns(Vec u) {
 }
 
 // The normals of counters [first, first + count), by quarter of the image.
-void draw_normals(std::uint64_t seed, std::uint64_t index, std::uint32_t draw, Index first, int count,
-                  Vec (*normals)[kUpdateChunk / kLanes]) {
+void draw_normals(std::uint64_t seed, std::uint64_t index, std::uint32_t draw, Index first,
+                  int count, Vec (*normals)[kUpdateChunk / kLanes]) {
   const int used = (count + kLanes - 1) / kLanes;
   alignas(Vec) std::uint32_t words[4][kUpdateChunk];
 #pragma omp simd
   for (int i = 0; i < used * kLanes; ++i) {
-    std::uint32_t a = first + i, b = draw, c = index, d = index >> 32, low = seed, high = seed >> 32;
+    std::uint32_t a = first + i, b = draw, c = index, d = index >> 32, low = seed,
+                  high = seed >> 32;
     NCSN_UNROLL for (int round = 0; round < 10; ++round, low += 0x9E3779B9, high += 0xBB67AE85) {
       const std::uint64_t one = std::uint64_t(a) * 0xD2511F53, two = std::uint64_t(c) * 0xCD9E8D57;
       a = (two >> 32) ^ b ^ low, c = (one >> 32) ^ d ^ high;
@@ -45,7 +46,9 @@ void draw_normals(std::uint64_t seed, std::uint64_t index, std::uint32_t draw, I
       const Vec uniform = (__builtin_convertvector(Ints(radius_bits >> 1), Vec) + 0.5f) * 0x1p-31f;
       const Vec radius = square_root(-2 * logarithm(uniform));
       // Read as signed, the bits are the same angle in [-1/2, 1/2) turns.
-      const auto turns = [](Words bits) { return __builtin_convertvector(Ints(bits) >> 8, Vec) * 0x1p-24f; };
+      const auto turns = [](Words bits) {
+        return __builtin_convertvector(Ints(bits) >> 8, Vec) * 0x1p-24f;
+      };
       normals[pair][i] = radius * sine_of_turns(turns(angle_bits + 0x40000000u));
       normals[pair + 1][i] = radius * sine_of_turns(turns(angle_bits));
     }
@@ -54,7 +57,8 @@ void draw_normals(std::uint64_t seed, std::uint64_t index, std::uint32_t draw, I
 
 void langevin(const Update& update, Index begin, Index end) {
   const std::uint32_t draw = update.row[1];
-  const float drift = update.row[2], noise = update.row[3], carry = update.row[4], known_sigma = update.row[5];
+  const float drift = update.row[2], noise = update.row[3], carry = update.row[4],
+              known_sigma = update.row[5];
   const Index values = update.values, quarter = (values + 3) / 4, chunks = chunks_of(values);
   Vec fresh[4][kUpdateChunk / kLanes], last[4][kUpdateChunk / kLanes];
   for (Index item = begin; item < end; ++item) {

@@ -55,8 +55,11 @@ bool is_wide(const Operation& op) { return std::max(op.source.channels, op.targe
 
 Network::Network(const InstructionSet& isa, std::vector<Operation> operations,
                  std::vector<std::vector<int>> buffers, bool centre_input, int batch)
-    : isa_(isa), operations_(std::move(operations)), buffers_(std::move(buffers)),
-      centre_input_(centre_input), batch_(batch) {
+    : isa_(isa),
+      operations_(std::move(operations)),
+      buffers_(std::move(buffers)),
+      centre_input_(centre_input),
+      batch_(batch) {
   for (Operation& op : operations_) {
     affine_floats_ = std::max<Index>(affine_floats_, 2 * op.source.blocks * isa.lanes);
     if (op.kind != Kind::conv) continue;
@@ -66,16 +69,20 @@ Network::Network(const InstructionSet& isa, std::vector<Operation> operations,
     for (const Patch& patch : patches) op.tiles += patch.tiles();
     op.block_tiles = is_wide(op) ? 64 : 32;
     products_ += Index(op.tiles) * kPositions * op.source.channels * op.target.channels;
-    if (is_wide(op)) group_images_ = std::max<int>(group_images_, divide_up(op.block_tiles, op.tiles));
-    partial_floats_ = std::max(partial_floats_, Index(2) * op.patch_count * op.target.blocks * isa.lanes);
-    tile_floats_ = std::max(tile_floats_, (kPositions + 1) * position_floats(op, op.block_tiles, isa.lanes));
+    if (is_wide(op))
+      group_images_ = std::max<int>(group_images_, divide_up(op.block_tiles, op.tiles));
+    partial_floats_ =
+        std::max(partial_floats_, Index(2) * op.patch_count * op.target.blocks * isa.lanes);
+    tile_floats_ =
+        std::max(tile_floats_, (kPositions + 1) * position_floats(op, op.block_tiles, isa.lanes));
   }
 }
 
 float* Network::allocate(Index floats) {
   const Index bytes = std::max<Index>(floats, 1) * sizeof(float);
   void* memory = nullptr;
-  if (posix_memalign(&memory, bytes >= kHugePage ? kHugePage : kMostLanes * sizeof(float), bytes)) throw std::bad_alloc();
+  if (posix_memalign(&memory, bytes >= kHugePage ? kHugePage : kMostLanes * sizeof(float), bytes))
+    throw std::bad_alloc();
   memory_.emplace_back(static_cast<float*>(memory));
 #ifdef MADV_HUGEPAGE
   if (bytes >= kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
@@ -97,7 +104,8 @@ Index Network::reserve(int threads) {
       auto [entry, is_new] = maps.try_emplace(buffers_[i][k], *uses[k]);
       Map& map = entry->second;
       if (is_new) {
-        const Index channels = Index(map.blocks) * isa_.lanes, floats = slots * channels * map.pixels();
+        const Index channels = Index(map.blocks) * isa_.lanes,
+                    floats = slots * channels * map.pixels();
         map.values = allocate(floats);
         map.moments = allocate(slots * 2 * channels);
         if (maps.size() == 1) std::fill_n(map.values, floats, 0);  // the input's padding lanes
@@ -142,7 +150,8 @@ void Network::run_thread(Group whole, Team team, int& next_group) const {
   }
   const Index groups = std::min<Index>(batch_, rounds * team.size);
   // The first groups are dealt out, and own the slots that they would have in the batch.
-  const int slot = rounds == 1 ? batch_ * Index(team.rank) / groups : team.rank * divide_up(batch_, groups);
+  const int slot =
+      rounds == 1 ? batch_ * Index(team.rank) / groups : team.rank * divide_up(batch_, groups);
   for (Index index = team.rank; index < groups;) {
     run(index, groups, slot, {0, 1});
     index = team.size + __atomic_fetch_add(&next_group, 1, __ATOMIC_RELAXED);

@@ -19,13 +19,15 @@ void merge_statistics(const Operation& op, const Group& group, int image, int bl
   const auto count = [&](int k) { return shrink * op.patches[k].rows * op.patches[k].cols; };
   const Vec pivot = partial_of(op, group, first + op.patch_count / 2, block)[0];
   Vec sum = {}, squares = {};
-  for (int k = 0; k < op.patch_count; ++k) sum += count(k) * (partial_of(op, group, first + k, block)[0] - pivot);
+  for (int k = 0; k < op.patch_count; ++k)
+    sum += count(k) * (partial_of(op, group, first + k, block)[0] - pivot);
   const Vec mean = pivot + sum * share;
   for (int k = 0; k < op.patch_count; ++k) {
     const Vec* const partial = partial_of(op, group, first + k, block);
     squares += partial[1] + count(k) * (partial[0] - mean) * (partial[0] - mean);
   }
-  Vec* const moments = vectors(op.target.moments) + Index(group.slot + image) * 2 * op.target.blocks;
+  Vec* const moments =
+      vectors(op.target.moments) + Index(group.slot + image) * 2 * op.target.blocks;
   moments[block] = mean;
   moments[op.target.blocks + block] = squares * share;
 }
@@ -36,7 +38,8 @@ void make_affine(const Operation& op, const Group& group, int image) {
   double sum = 0, squares = 0;
   for (int channel = 0; channel < channels; ++channel) sum += means[channel];
   const double centre = sum / channels;
-  for (int channel = 0; channel < channels; ++channel) squares += (means[channel] - centre) * (means[channel] - centre);
+  for (int channel = 0; channel < channels; ++channel)
+    squares += (means[channel] - centre) * (means[channel] - centre);
   const float inverse_spread = 1 / __builtin_sqrt(squares / (channels - 1) + kEpsilon);
 
   const int level = lesser(greater(group.labels[image], 0), op.norm_levels - 1);
@@ -47,7 +50,8 @@ void make_affine(const Operation& op, const Group& group, int image) {
     const Vec mean = vectors(means)[block], variance = vectors(means)[blocks + block];
     const Vec scale = gamma / square_root(variance + kEpsilon);
     affine[block] = scale;
-    affine[blocks + block] = gamma * alpha * (mean - float(centre)) * inverse_spread + beta - scale * mean;
+    affine[blocks + block] =
+        gamma * alpha * (mean - float(centre)) * inverse_spread + beta - scale * mean;
   }
 }
 

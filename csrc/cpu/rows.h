@@ -31,13 +31,15 @@ void pool(const Operation& op, const Group& group, Team team) {
       count += inside[k] = wanted == clamped;
     }
     const Affine affine = affine_of(op, group, image, block);
-    const Vec scale = affine.scale * (1.f / (kPool * kPool)), shift = affine.shift * (count / (kPool * kPool));
+    const Vec scale = affine.scale * (1.f / (kPool * kPool)),
+              shift = affine.shift * (count / (kPool * kPool));
     const auto join = [](Vec a, Vec b) { return kMax ? greater(a, b) : a + b; };
     const Vec padding = splat(kMax ? -__builtin_inff() : 0);
     const auto column = [&](int x) {
       if (x >= width) return padding;
       Vec joined = padding;
-      NCSN_UNROLL for (int k = 0; k < kPool; ++k) joined = join(joined, kMax ? lines[k][x] : lines[k][x] * inside[k]);
+      NCSN_UNROLL for (int k = 0; k < kPool; ++k) joined =
+          join(joined, kMax ? lines[k][x] : lines[k][x] * inside[k]);
       return kMax ? joined : joined * scale + shift;
     };
     Vec* const out = plane(op.target, group.slot + image, block) + Index(y) * width;
@@ -56,7 +58,9 @@ struct Between {
   float weight;
 
   Between(int at, float ratio, int size)
-      : low(lesser(int(at * ratio), size - 1)), high(lesser(low + 1, size - 1)), weight(at * ratio - low) {}
+      : low(lesser(int(at * ratio), size - 1)),
+        high(lesser(low + 1, size - 1)),
+        weight(at * ratio - low) {}
 };
 
 void resize(const Operation& op, const Group& group, Team team) {
@@ -65,7 +69,8 @@ void resize(const Operation& op, const Group& group, Team team) {
   const float across = float(source.width - 1) / greater(target.width - 1, 1);
   for_each_row(target, group, team, [&](int image, int block, int y) {
     const Between row(y, down, source.height);
-    const Vec* const upper = plane(source, group.slot + image, block) + Index(row.low) * source.width;
+    const Vec* const upper =
+        plane(source, group.slot + image, block) + Index(row.low) * source.width;
     const Vec* const lower = upper + Index(row.high - row.low) * source.width;
     Vec* const out = plane(target, group.slot + image, block) + Index(y) * target.width;
     for (int x = 0; x < target.width; ++x) {
@@ -84,7 +89,8 @@ NCSN_INLINE void for_each_value(const Map& map, const Group& group, Team team, B
     const Index row = Index(y) * map.width;
     float* const line = reinterpret_cast<float*>(plane(map, group.slot + image, block) + row);
     for (int lane = 0; lane < lesser(kLanes, map.channels - block * kLanes); ++lane) {
-      const Index planar = (Index(image) * map.channels + block * kLanes + lane) * map.pixels() + row;
+      const Index planar =
+          (Index(image) * map.channels + block * kLanes + lane) * map.pixels() + row;
       for (int x = 0; x < map.width; ++x) body(planar + x, line[x * kLanes + lane]);
     }
   });

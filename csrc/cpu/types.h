@@ -45,9 +45,9 @@ struct Operation {
 
   // Convolutions only.
   Activation before, after;
-  const float* weights;        // [active position][panel][input channel][panel_blocks][lane]
-  const float* bias;           // [block][lane]
-  std::uint64_t active;        // a bit a Winograd position; the others contribute nothing
+  const float* weights;  // [active position][panel][input channel][panel_blocks][lane]
+  const float* bias;     // [block][lane]
+  std::uint64_t active;  // a bit a Winograd position; the others contribute nothing
   int panel_blocks, dilation;
   bool circular, halve, emits_statistics;
   int residual_count;
@@ -75,10 +75,10 @@ struct Group {
   const float* x;  // [image][channel][y][x]
   const std::int32_t* labels;
   float* output;
-  float* affine;       // [image][scale, shift][block][lane]
-  float* partials;     // [image][patch][block][mean, sum of squared deviations][lane]
-  float* own_tiles;    // this thread's transformed tiles
-  float* team_tiles;   // every thread's, end to end
+  float* affine;      // [image][scale, shift][block][lane]
+  float* partials;    // [image][patch][block][mean, sum of squared deviations][lane]
+  float* own_tiles;   // this thread's transformed tiles
+  float* team_tiles;  // every thread's, end to end
 };
 
 struct Update {
@@ -98,7 +98,9 @@ struct InstructionSet {
 };
 
 constexpr Index kUpdateChunk = 256;  // Philox counters
-inline Index chunks_of(Index values) { return (values + 4 * kUpdateChunk - 1) / (4 * kUpdateChunk); }
+inline Index chunks_of(Index values) {
+  return (values + 4 * kUpdateChunk - 1) / (4 * kUpdateChunk);
+}
 
 // One position's share of a block of tiles. The odd line keeps positions in different cache sets.
 inline Index position_floats(const Operation& op, Index tiles, int lanes) {

@@ -25,13 +25,19 @@ typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
 
 template <class T>
-NCSN_INLINE T lesser(T a, T b) { return b < a ? b : a; }
+NCSN_INLINE T lesser(T a, T b) {
+  return b < a ? b : a;
+}
 template <class T>
-NCSN_INLINE T greater(T a, T b) { return b > a ? b : a; }
+NCSN_INLINE T greater(T a, T b) {
+  return b > a ? b : a;
+}
 
 NCSN_INLINE Vec splat(float value) { return value - Vec{}; }
 NCSN_INLINE Vec* vectors(float* values) { return reinterpret_cast<Vec*>(values); }
 NCSN_INLINE const Vec* vectors(const float* values) { return reinterpret_cast<const Vec*>(values); }
+
+NCSN_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 NCSN_INLINE Vec* plane(const Map& map, Index slot, int block) {
   return vectors(map.values) + (slot * map.blocks + block) * map.pixels();
@@ -66,11 +72,16 @@ NCSN_INLINE Vec activate(Vec x) {
 template <class Body>
 NCSN_INLINE void with_activation(Activation kind, Body body) {
   switch (kind) {
-    case Activation::none: return body.template operator()<Activation::none>();
-    case Activation::elu: return body.template operator()<Activation::elu>();
-    case Activation::relu: return body.template operator()<Activation::relu>();
-    case Activation::lrelu: return body.template operator()<Activation::lrelu>();
-    case Activation::swish: return body.template operator()<Activation::swish>();
+    case Activation::none:
+      return body.template operator()<Activation::none>();
+    case Activation::elu:
+      return body.template operator()<Activation::elu>();
+    case Activation::relu:
+      return body.template operator()<Activation::relu>();
+    case Activation::lrelu:
+      return body.template operator()<Activation::lrelu>();
+    case Activation::swish:
+      return body.template operator()<Activation::swish>();
   }
 }
 

@@ -13,7 +13,9 @@ using namespace ncsn;
 namespace {
 
 void conv(Product product, int device, std::uintptr_t stream, const py::kwargs& given) {
-  const auto address = [&](const char* name) { return reinterpret_cast<void*>(given[name].cast<std::uintptr_t>()); };
+  const auto address = [&](const char* name) {
+    return reinterpret_cast<void*>(given[name].cast<std::uintptr_t>());
+  };
   const auto halves = [&](const char* name) { return static_cast<Half*>(address(name)); };
   const auto floats = [&](const char* name) { return static_cast<float*>(address(name)); };
   const auto [images, height, width, inputs] = given["shape"].cast<std::array<int, 4>>();

@@ -54,9 +54,11 @@ template <class Body>
 auto with_variant(Product product, int dilation, Body body) {
   const auto with_sums = [&]<class Sums>() {
     if (dilation == 1) return body.template operator()<Sums, 1>();
-    return dilation == 2 ? body.template operator()<Sums, 2>() : body.template operator()<Sums, 4>();
+    return dilation == 2 ? body.template operator()<Sums, 2>()
+                         : body.template operator()<Sums, 4>();
   };
-  return product == Product::mma ? with_sums.template operator()<MmaProduct>() : with_sums.template operator()<WgmmaProduct>();
+  return product == Product::mma ? with_sums.template operator()<MmaProduct>()
+                                 : with_sums.template operator()<WgmmaProduct>();
 }
 
 }  // namespace ncsn

@@ -14,12 +14,14 @@ struct Group {
   NCSN_DEVICE float operator[](int i) const { return values[i]; }
 
   static NCSN_DEVICE Group load(const float* source) {
-    const float4 low = reinterpret_cast<const float4*>(source)[0], high = reinterpret_cast<const float4*>(source)[1];
+    const float4 low = reinterpret_cast<const float4*>(source)[0],
+                 high = reinterpret_cast<const float4*>(source)[1];
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
   }
 
   static NCSN_DEVICE Group unpack(uint4 bits) {
-    const float2 a = unpack_halves(bits.x), b = unpack_halves(bits.y), c = unpack_halves(bits.z), d = unpack_halves(bits.w);
+    const float2 a = unpack_halves(bits.x), b = unpack_halves(bits.y), c = unpack_halves(bits.z),
+                 d = unpack_halves(bits.w);
     return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
   }
 
@@ -31,12 +33,12 @@ struct Group {
   // NaN passes through each, so that an overflow always reaches the network's output.
   NCSN_DEVICE void activate(Activation kind) {
     if (kind == Activation::elu) {
-      NCSN_EACH(i) values[i] = values[i] < 0 ? fast_exp(values[i]) - 1 : values[i];
+      NCSN_EACH (i) values[i] = values[i] < 0 ? fast_exp(values[i]) - 1 : values[i];
     } else if (kind == Activation::swish) {
-      NCSN_EACH(i) values[i] = fast_divide(values[i], 1 + fast_exp(-values[i]));
+      NCSN_EACH (i) values[i] = fast_divide(values[i], 1 + fast_exp(-values[i]));
     } else if (kind != Activation::none) {
       const float slope = kind == Activation::lrelu ? 0.2f : 0;
-      NCSN_EACH(i) values[i] = values[i] < 0 ? slope * values[i] : values[i];
+      NCSN_EACH (i) values[i] = values[i] < 0 ? slope * values[i] : values[i];
     }
   }
 };

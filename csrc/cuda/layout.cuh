@@ -37,8 +37,12 @@ struct Layout {
   static constexpr int kLoopBytes = 2 * kHaloBytes + kWeightSlots * 3 * kTapBytes;
 
   static NCSN_DEVICE char* halo(int chunk) { return shared_memory() + chunk % 2 * kHaloBytes; }
-  static NCSN_DEVICE char* weights(int step) { return shared_memory() + 2 * kHaloBytes + step % kWeightSlots * 3 * kTapBytes; }
-  static NCSN_DEVICE int tap_offset(int row, int col) { return kDilation * (row * 2 * kStripBytes + col * kUnit); }
+  static NCSN_DEVICE char* weights(int step) {
+    return shared_memory() + 2 * kHaloBytes + step % kWeightSlots * 3 * kTapBytes;
+  }
+  static NCSN_DEVICE int tap_offset(int row, int col) {
+    return kDilation * (row * 2 * kStripBytes + col * kUnit);
+  }
 };
 
 struct Tile {
@@ -47,7 +51,8 @@ struct Tile {
   // Channels vary fastest, so that blocks which run together read the same pixels.
   explicit NCSN_DEVICE Tile(const ConvArguments& conv) {
     const int blocks = (conv.outputs + kTileChannels - 1) / kTileChannels;
-    const int across = (conv.width + kTileSide - 1) / kTileSide, down = (conv.height + kTileSide - 1) / kTileSide;
+    const int across = (conv.width + kTileSide - 1) / kTileSide,
+              down = (conv.height + kTileSide - 1) / kTileSide;
     number = block_index() / blocks;
     image = number / (across * down);
     top = number / across % down * kTileSide;
@@ -58,7 +63,8 @@ struct Tile {
 
 inline std::int64_t block_count(const ConvArguments& conv) {
   const auto parts = [](int count, int size) -> std::int64_t { return (count + size - 1) / size; };
-  return conv.images * parts(conv.height, kTileSide) * parts(conv.width, kTileSide) * parts(conv.outputs, kTileChannels);
+  return conv.images * parts(conv.height, kTileSide) * parts(conv.width, kTileSide) *
+         parts(conv.outputs, kTileChannels);
 }
 
 }  // namespace ncsn

@@ -25,11 +25,13 @@ struct MmaProduct {
   template <class L>
   NCSN_DEVICE void multiply(const char* weights, const char* halo, int row) {
     weights += lane() / 16 * L::kWeightGroupBytes + (first_filter() + lane() % 16) * kUnit;
-    halo += lane() / 8 % 2 * L::kHaloGroupBytes + (first_strip() + lane() / 16) * L::kStripBytes + lane() % 8 * kUnit;
+    halo += lane() / 8 % 2 * L::kHaloGroupBytes + (first_strip() + lane() / 16) * L::kStripBytes +
+            lane() % 8 * kUnit;
 #pragma unroll 1  // unrolled, it loads so far ahead that sm_80 spills
     for (int col = 0; col < 3; ++col) {
       std::uint32_t a[4][4], b[4];
-      NCSN_UNROLL for (int m = 0; m < 4; ++m) load_matrices(a[m], weights + col * L::kTapBytes + m * 16 * kUnit);
+      NCSN_UNROLL for (int m = 0; m < 4; ++m)
+          load_matrices(a[m], weights + col * L::kTapBytes + m * 16 * kUnit);
       NCSN_UNROLL for (int n = 0; n < 8; n += 2) {
         load_matrices(b, halo + L::tap_offset(row, col) + n * L::kStripBytes);
         NCSN_UNROLL for (int m = 0; m < 4; ++m) {
@@ -45,17 +47,19 @@ struct MmaProduct {
 
   template <class Body>
   NCSN_DEVICE void for_each(Body body) const {
-    NCSN_UNROLL for (int m = 0; m < 4; ++m)
-      NCSN_UNROLL for (int n = 0; n < 8; ++n)
+    NCSN_UNROLL for (int m = 0; m < 4; ++m) NCSN_UNROLL for (int n = 0; n < 8; ++n)
         NCSN_UNROLL for (int i = 0; i < 4; ++i)
-          body(first_filter() + m * 16 + i / 2 * 8 + lane() / 4, first_strip() + n, lane() % 4 * 2 + i % 2, sums[m][n][i]);
+            body(first_filter() + m * 16 + i / 2 * 8 + lane() / 4, first_strip() + n,
+                 lane() % 4 * 2 + i % 2, sums[m][n][i]);
   }
 };
 
 // An unswizzled K-major operand. The fields count 16 bytes: the start at bit 0, the step to the
 // next 8 channels ("leading") at bit 16, and the step to the next 8 rows ("stride") at bit 32.
-NCSN_DEVICE std::uint64_t matrix_descriptor(std::uint32_t start, std::uint32_t leading, std::uint32_t stride) {
-  return (start & 0x3FFFF) >> 4 | std::uint64_t(leading >> 4) << 16 | std::uint64_t(stride >> 4) << 32;
+NCSN_DEVICE std::uint64_t matrix_descriptor(std::uint32_t start, std::uint32_t leading,
+                                            std::uint32_t stride) {
+  return (start & 0x3FFFF) >> 4 | std::uint64_t(leading >> 4) << 16 |
+         std::uint64_t(stride >> 4) << 32;
 }
 
 // Hopper. A warpgroup has 64 filters and every strip.
@@ -70,13 +74,14 @@ struct WgmmaProduct {
   NCSN_DEVICE void multiply(const char* weights, const char* halo, int row) {
     const std::uint32_t filters = shared_address(weights) + thread_index() / 128 * 64 * kUnit;
     const std::uint64_t a = matrix_descriptor(filters, L::kWeightGroupBytes, 8 * kUnit);
-    const std::uint64_t b = matrix_descriptor(shared_address(halo), L::kHaloGroupBytes, L::kStripBytes);
+    const std::uint64_t b =
+        matrix_descriptor(shared_address(halo), L::kHaloGroupBytes, L::kStripBytes);
     pin_sums();
     wgmma_fence();
     NCSN_UNROLL for (int col = 0; col < 3; ++col)
-      NCSN_UNROLL for (int group = 0; group < L::kGroups; group += 2)
-        wgmma_m64n256k16(sums, a + (col * L::kTapBytes + group * L::kWeightGroupBytes) / kUnit,
-                         b + (L::tap_offset(row, col) + group * L::kHaloGroupBytes) / kUnit);
+        NCSN_UNROLL for (int group = 0; group < L::kGroups; group += 2)
+            wgmma_m64n256k16(sums, a + (col * L::kTapBytes + group * L::kWeightGroupBytes) / kUnit,
+                             b + (L::tap_offset(row, col) + group * L::kHaloGroupBytes) / kUnit);
     wgmma_commit();
   }
 
@@ -89,7 +94,8 @@ struct WgmmaProduct {
   template <class Body>
   NCSN_DEVICE void for_each(Body body) const {
     const int warp = thread_index() / 32, lane = thread_index() % 32;
-    NCSN_UNROLL for (int i = 0; i < 128; ++i) body(warp * 16 + i / 2 % 2 * 8 + lane / 4, i / 4, lane % 4 * 2 + i % 2, sums[i]);
+    NCSN_UNROLL for (int i = 0; i < 128; ++i)
+        body(warp * 16 + i / 2 % 2 * 8 + lane / 4, i / 4, lane % 4 * 2 + i % 2, sums[i]);
   }
 
   NCSN_DEVICE void pin_sums() { NCSN_UNROLL for (float& sum : sums) pin_register(sum); }

@@ -13,11 +13,14 @@ struct Array {
   const char* name;
   std::vector<char> bytes;
 
-  explicit Array(const char* name) : name(name), bytes(std::filesystem::exists(name) ? std::filesystem::file_size(name) : 0) {
+  explicit Array(const char* name)
+      : name(name), bytes(std::filesystem::exists(name) ? std::filesystem::file_size(name) : 0) {
     std::ifstream(name, std::ios::binary).read(bytes.data(), bytes.size());
   }
   template <class T>
-  operator T*() { return bytes.empty() ? nullptr : reinterpret_cast<T*>(bytes.data()); }
+  operator T*() {
+    return bytes.empty() ? nullptr : reinterpret_cast<T*>(bytes.data());
+  }
   void write() const { std::ofstream(name, std::ios::binary).write(bytes.data(), bytes.size()); }
 };
 
@@ -37,11 +40,25 @@ void run_block(const ConvArguments& conv, int index) {
 
 int main(int, char** words) {
   const auto number = [&](int k) { return std::atoi(words[k]); };
-  Array source("source"), weight("weight"), affine("affine"), bias("bias"), first("first"), second("second");
+  Array source("source"), weight("weight"), affine("affine"), bias("bias"), first("first"),
+      second("second");
   Array target("target"), statistics("statistics");
-  const ConvArguments conv = {source, weight, affine, bias, {first, second}, target, statistics,
-                              number(2), number(3), number(4), number(5), number(6), number(7),
-                              bool(number(8)), Activation(number(9)), Activation(number(10))};
+  const ConvArguments conv = {source,
+                              weight,
+                              affine,
+                              bias,
+                              {first, second},
+                              target,
+                              statistics,
+                              number(2),
+                              number(3),
+                              number(4),
+                              number(5),
+                              number(6),
+                              number(7),
+                              bool(number(8)),
+                              Activation(number(9)),
+                              Activation(number(10))};
   with_variant(Product(number(1)), conv.dilation, [&]<class Sums, int kDilation>() {
     for (int block = 0; block < block_count(conv); ++block) run_block<Sums, kDilation>(conv, block);
   });

@@ -1,8 +1,8 @@
 // The PTX of csrc/cuda/ptx.cuh, modelled on the host from the PTX manual. A block is 256 threads.
 //
-// Asynchronous instructions are as unhelpful as the manual allows: they finish only when waited for,
-// and may start at once. So a copy spoils its target when issued, and a product must find the same
-// operands when it is waited for as when it was issued.
+// Asynchronous instructions are as unhelpful as the manual allows: they finish only when waited
+// for, and may start at once. So a copy spoils its target when issued, and a product must find the
+// same operands when it is waited for as when it was issued.
 #pragma once
 
 #include <pthread.h>
@@ -20,9 +20,15 @@
 #define NCSN_DEVICE inline
 #define NCSN_UNROLL
 
-struct alignas(16) uint4 { std::uint32_t x, y, z, w; };
-struct alignas(16) float4 { float x, y, z, w; };
-struct float2 { float x, y; };
+struct alignas(16) uint4 {
+  std::uint32_t x, y, z, w;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+struct float2 {
+  float x, y;
+};
 
 namespace model {
 
@@ -34,7 +40,10 @@ inline void require(bool holds, const char* fault) {
 
 struct Warp {
   pthread_barrier_t barrier;
-  struct Lane { const char* row; std::uint32_t a[4], b[2]; } lanes[2][32];
+  struct Lane {
+    const char* row;
+    std::uint32_t a[4], b[2];
+  } lanes[2][32];
 };
 
 struct Block {
@@ -45,9 +54,18 @@ struct Block {
   Warp warps[8];
 };
 
-struct Copy { char* target; const void* source; };
-struct Operand { std::uint32_t address; Row values; };
-struct Multiplication { float* sums; Operand a[2][2], b[64][2]; };
+struct Copy {
+  char* target;
+  const void* source;
+};
+struct Operand {
+  std::uint32_t address;
+  Row values;
+};
+struct Multiplication {
+  float* sums;
+  Operand a[2][2], b[64][2];
+};
 
 struct Thread {
   Block* block;
@@ -104,7 +122,9 @@ inline int thread_index() { return model::self.index; }
 inline int block_index() { return model::self.block->index; }
 inline void block_barrier() { pthread_barrier_wait(&model::self.block->barrier); }
 inline char* shared_memory() { return model::self.block->shared; }
-inline std::uint32_t shared_address(const void* pointer) { return static_cast<const char*>(pointer) - shared_memory(); }
+inline std::uint32_t shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - shared_memory();
+}
 inline float fast_exp(float x) { return std::exp(x); }
 inline float fast_divide(float x, float y) { return x / y; }
 inline void pin_register(float&) {}
@@ -133,7 +153,8 @@ inline void commit_copies() { model::self.copies.emplace_back(); }
 template <int kPending>
 void wait_for_copies() {
   for (auto& groups = model::self.copies; groups.size() > kPending + 1; groups.pop_front())
-    for (const model::Copy& copy : groups.front()) store_shared(copy.target, *static_cast<const uint4*>(copy.source));
+    for (const model::Copy& copy : groups.front())
+      store_shared(copy.target, *static_cast<const uint4*>(copy.source));
 }
 
 inline void async_proxy_fence() {
@@ -147,12 +168,14 @@ inline void load_matrices(std::uint32_t (&out)[4], const char* row) {
   model::require(shared_address(row) % 16 == 0, "ldmatrix needs rows aligned to 16 bytes");
   const int lane = thread_index() % 32;
   const auto* const lanes = model::exchange({row, {}, {}});
-  for (int matrix = 0; matrix < 4; ++matrix) std::memcpy(&out[matrix], lanes[matrix * 8 + lane / 4].row + lane % 4 * 4, 4);
+  for (int matrix = 0; matrix < 4; ++matrix)
+    std::memcpy(&out[matrix], lanes[matrix * 8 + lane / 4].row + lane % 4 * 4, 4);
 }
 
 // With g = lane / 4 and t = lane % 4: a[i] is row g + 8 (i % 2) at k = 2t + 8 (i / 2); b[i] is
 // column g at k = 2t + 8i; d[i] is row g + 8 (i / 2), column 2t + i % 2.
-inline void mma_m16n8k16(float (&d)[4], const std::uint32_t (&a)[4], std::uint32_t b0, std::uint32_t b1) {
+inline void mma_m16n8k16(float (&d)[4], const std::uint32_t (&a)[4], std::uint32_t b0,
+                         std::uint32_t b1) {
   const int g = thread_index() % 32 / 4, t = thread_index() % 4;
   const auto* const lanes = model::exchange({nullptr, {a[0], a[1], a[2], a[3]}, {b0, b1}});
   for (int i = 0; i < 4; ++i)
@@ -173,8 +196,10 @@ inline void wgmma_m64n256k16(float (&d)[128], std::uint64_t a, std::uint64_t b) 
   model::Multiplication& product = model::self.products.back().emplace_back();
   product.sums = d;
   for (int half = 0; half < 2; ++half) {
-    for (int i = 0; i < 2; ++i) product.a[i][half] = model::read_operand(a, 16 * warp + g + 8 * i, half);
-    for (int i = 0; i < 64; ++i) product.b[i][half] = model::read_operand(b, i / 2 * 8 + 2 * t + i % 2, half);
+    for (int i = 0; i < 2; ++i)
+      product.a[i][half] = model::read_operand(a, 16 * warp + g + 8 * i, half);
+    for (int i = 0; i < 64; ++i)
+      product.b[i][half] = model::read_operand(b, i / 2 * 8 + 2 * t + i % 2, half);
   }
 }
 
@@ -184,7 +209,8 @@ void wgmma_wait() {
     for (const model::Multiplication& product : groups.front()) {
       model::require_unchanged(product.a);
       model::require_unchanged(product.b);
-      for (int i = 0; i < 128; ++i) product.sums[i] += model::dot(product.a[i / 2 % 2], product.b[i / 4 * 2 + i % 2]);
+      for (int i = 0; i < 128; ++i)
+        product.sums[i] += model::dot(product.a[i / 2 % 2], product.b[i / 4 * 2 + i % 2]);
     }
 }
 
