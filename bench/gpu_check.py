@@ -29,7 +29,8 @@ CUDA = "tests/cuda_kernel -m gpu"
 SANITIZER = "compute-sanitizer --error-exitcode 1"
 GPU_TESTS = (
     "tests/gpu_kernels/test_kernels.py tests/gpu_kernels/test_replay.py tests/test_on_a_gpu.py "
-    "tests/test_noise.py tests/test_fp16_range.py tests/test_accelerate.py tests/test_editing.py"
+    "tests/test_noise.py tests/test_fp16_range.py tests/test_accelerate.py tests/test_editing.py "
+    "tests/test_chains.py"
 )
 SMALL_CASES = (
     "tests/gpu_kernels/test_kernels.py tests/cuda_kernel "

@@ -11,38 +11,7 @@ from ncsn_fast.backends import choice, philox
 from ncsn_fast.backends.interface import Backend
 from ncsn_fast.backends.portable import TorchBackend
 from ncsn_fast.sampling.sampler import Sampler
-from tests.goldens import CHAINS, DATA, arrays, error, golden
 from tests.helpers import GPU_OR_CPU, kill_when, run, tiny
-
-
-@pytest.mark.parametrize("name", CHAINS)
-@pytest.mark.parametrize("backend", ["torch", "cpu"])
-def test_the_official_chain_given_its_noise(name, backend):
-    """The update's own noise is swapped for the golden's after each step."""
-    model, chain = golden(name)[0], arrays(DATA / "chains" / f"{name}.npz")
-    states = []
-
-    def swap_noise(x, info):
-        if info.step < len(chain["noise"]):
-            ours = philox.normal(torch.tensor([4]), info.indices, info.step + 1, x[0].numel())
-            x += math.sqrt(2 * info.step_size) * (chain["noise"][info.step] - ours.view_as(x))
-        states.append(x)
-
-    settings = {key: chain[key] for key in ("steps_per_level", "step_size")}
-    denoised = ncsn_fast.sample(
-        model,
-        2,
-        seed=4,
-        init=chain["x0"],
-        denoise=True,
-        clamp=False,
-        callback=swap_noise,
-        backend=backend,
-        device="cpu",
-        **settings,
-    )
-    assert error(states[-2], chain["last_state"]) < 1e-5
-    assert error(denoised, chain["denoised"]) < 1e-5
 
 
 def test_the_bundled_model_draws_pictures():

@@ -35,16 +35,19 @@ void multiply_rows(const Product& product) {
     for (const float* input = inputs; input != end; ++input, weights += kBlocks) {
       prefetch_to_l2(ahead);
       ahead += kLineFloats;
-      NCSN_UNROLL for (int row = 0; row < kRows; ++row)
-          NCSN_UNROLL for (int block = 0; block < kBlocks; ++block) sums[row][block] +=
-          weights[block] * input[row * kLanes];
+#pragma GCC unroll 16
+      for (int row = 0; row < kRows; ++row)
+#pragma GCC unroll 16
+        for (int block = 0; block < kBlocks; ++block)
+          sums[row][block] += weights[block] * input[row * kLanes];
     }
   }
   Vec* const outputs = product.outputs;
   const Index tiles = product.tiles;
-  NCSN_UNROLL for (int block = 0; block < kBlocks; ++block)
-      NCSN_UNROLL for (int row = 0; row < kRows; ++row) outputs[block * tiles + row] =
-          sums[row][block];
+#pragma GCC unroll 16
+  for (int block = 0; block < kBlocks; ++block)
+#pragma GCC unroll 16
+    for (int row = 0; row < kRows; ++row) outputs[block * tiles + row] = sums[row][block];
 }
 
 template <int kBlocks, int... kRows>

@@ -41,7 +41,8 @@ NCSN_INLINE void stage_patch(const Operation& op, Patch patch, const Vec* source
     const int y =
         row > patch.rows + 1 ? -1 : source_of(patch.y + (row - 1) * step, height, circular);
     Vec* const out = staged[row];
-    NCSN_UNROLL for (int col = 1; col <= kTile; ++col) out[cols - col] = Vec{};
+#pragma GCC unroll 16
+    for (int col = 1; col <= kTile; ++col) out[cols - col] = Vec{};
     out[0] = Vec{};
     if (y < 0) {
       for (int col = 1; col < cols - kTile; ++col) out[col] = Vec{};

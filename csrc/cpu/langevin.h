@@ -31,7 +31,8 @@ void draw_normals(std::uint64_t seed, std::uint64_t index, std::uint32_t draw, I
   for (int i = 0; i < used * kLanes; ++i) {
     std::uint32_t a = first + i, b = draw, c = index, d = index >> 32, low = seed,
                   high = seed >> 32;
-    NCSN_UNROLL for (int round = 0; round < 10; ++round, low += 0x9E3779B9, high += 0xBB67AE85) {
+#pragma GCC unroll 16
+    for (int round = 0; round < 10; ++round, low += 0x9E3779B9, high += 0xBB67AE85) {
       const std::uint64_t one = std::uint64_t(a) * 0xD2511F53, two = std::uint64_t(c) * 0xCD9E8D57;
       a = (two >> 32) ^ b ^ low, c = (one >> 32) ^ d ^ high;
       b = two, d = one;

@@ -43,17 +43,21 @@ void finish_patch_as(const Operation& op, Patch patch, PatchOutput where) {
     Vec strip[kTile][kPatchTiles * kTile];
     for (int left = 0; left < cols; left += kSide, ++tile) {
       Vec half[kTile][kSpan];
-      NCSN_UNROLL for (int col = 0; col < kSpan; ++col) transform_outputs(
-          tile + col * where.position_step, kSpan * where.position_step, &half[0][col], kSpan);
-      NCSN_UNROLL for (int row = 0; row < kTile; ++row)
-          transform_outputs(half[row], 1, &strip[row][left * kShrink], 1);
+#pragma GCC unroll 16
+      for (int col = 0; col < kSpan; ++col)
+        transform_outputs(tile + col * where.position_step, kSpan * where.position_step,
+                          &half[0][col], kSpan);
+#pragma GCC unroll 16
+      for (int row = 0; row < kTile; ++row)
+        transform_outputs(half[row], 1, &strip[row][left * kShrink], 1);
     }
     for (int row = 0; row < lesser(kSide, rows - top); ++row) {
       Index at = (top + row) * row_step;
       for (int col = 0; col < cols; ++col, at += step) {
         Vec value = bias;
-        NCSN_UNROLL for (int i = 0; i < kShrink * kShrink; ++i) value +=
-            strip[row * kShrink + i / kShrink][col * kShrink + i % kShrink];
+#pragma GCC unroll 16
+        for (int i = 0; i < kShrink * kShrink; ++i)
+          value += strip[row * kShrink + i / kShrink][col * kShrink + i % kShrink];
         prefetch_to_l2(target + at + next_block);
         if (residuals > 0) prefetch_to_l2(added[0] + at + next_block);
         if (residuals > 0) value += added[0][at];

@@ -25,7 +25,8 @@ void pool(const Operation& op, const Group& group, Team team) {
   for_each_row(op.target, group, team, [&](int image, int block, int y) {
     const Vec* lines[kPool];
     float inside[kPool], count = 0;
-    NCSN_UNROLL for (int k = 0; k < kPool; ++k) {
+#pragma GCC unroll 16
+    for (int k = 0; k < kPool; ++k) {
       const int wanted = y + k - kPoolReach, clamped = lesser(greater(wanted, 0), height - 1);
       lines[k] = plane(op.source, group.slot + image, block) + Index(clamped) * width;
       count += inside[k] = wanted == clamped;
@@ -38,8 +39,9 @@ void pool(const Operation& op, const Group& group, Team team) {
     const auto column = [&](int x) {
       if (x >= width) return padding;
       Vec joined = padding;
-      NCSN_UNROLL for (int k = 0; k < kPool; ++k) joined =
-          join(joined, kMax ? lines[k][x] : lines[k][x] * inside[k]);
+#pragma GCC unroll 16
+      for (int k = 0; k < kPool; ++k)
+        joined = join(joined, kMax ? lines[k][x] : lines[k][x] * inside[k]);
       return kMax ? joined : joined * scale + shift;
     };
     Vec* const out = plane(op.target, group.slot + image, block) + Index(y) * width;

@@ -4,7 +4,6 @@
 #include "types.h"
 
 #define NCSN_INLINE inline __attribute__((always_inline))
-#define NCSN_UNROLL _Pragma("GCC unroll 16")
 
 // Everything that is compiled once for each instruction set has internal linkage.
 namespace ncsn {

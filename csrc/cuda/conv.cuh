@@ -29,7 +29,8 @@ NCSN_DEVICE void convolve_tile(const ConvArguments& conv) {
   halo.fetch(0);
   halo.template store<0, kPasses>(0);
   for (int chunk = 0; chunk < chunks; ++chunk) {
-    NCSN_UNROLL for (int row = 0; row < 3; ++row) {
+#pragma unroll
+    for (int row = 0; row < 3; ++row) {
       const int step = 3 * chunk + row;
       wait_for_copies<1>();
       sums.publish();

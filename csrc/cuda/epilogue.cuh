@@ -64,8 +64,8 @@ NCSN_DEVICE void finish_tile(const ConvArguments& conv, const Tile& tile, const 
                               (tile.left + col) * conv.outputs + tile.channel + within;
   const Group bias = exists ? Group::load(conv.bias + tile.channel + within) : Group{};
   ColumnStatistics column;
-
-  NCSN_UNROLL for (int half = 0; half < 2; ++half) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
     sums.for_each([&](int filter, int strip, int pixel, float sum) {
       if (strip / kHalfStrips == half)
         staged[(strip % kHalfStrips * kStrip + pixel) * kPixelFloats + filter] = sum;
@@ -74,12 +74,15 @@ NCSN_DEVICE void finish_tile(const ConvArguments& conv, const Tile& tile, const 
     for (int first = half * kHalfRows; first < (half + 1) * kHalfRows; first += kRowsAtOnce) {
       // Every load is under way before the first store, which the compiler must assume may alias.
       uint4 added[kRowsAtOnce][2] = {};
-      NCSN_UNROLL for (int k = 0; k < kRowsAtOnce; ++k)
-          NCSN_UNROLL for (int r = 0; r < 2;
-                           ++r) if (exists && conv.residuals[r] &&
-                                    tile.top + first + k < conv.height) added[k][r] =
-              *reinterpret_cast<const uint4*>(conv.residuals[r] + origin + (first + k) * row_step);
-      NCSN_UNROLL for (int k = 0; k < kRowsAtOnce; ++k) {
+#pragma unroll
+      for (int k = 0; k < kRowsAtOnce; ++k)
+#pragma unroll
+        for (int r = 0; r < 2; ++r)
+          if (exists && conv.residuals[r] && tile.top + first + k < conv.height)
+            added[k][r] = *reinterpret_cast<const uint4*>(conv.residuals[r] + origin +
+                                                          (first + k) * row_step);
+#pragma unroll
+      for (int k = 0; k < kRowsAtOnce; ++k) {
         const int row = first + k;
         if (!exists || tile.top + row >= conv.height) continue;
         Group y = Group::load(staged + (row % kHalfRows * kTileSide + col) * kPixelFloats + within);

@@ -3,7 +3,7 @@
 
 #include "layout.cuh"
 
-#define NCSN_EACH(i) NCSN_UNROLL for (int i = 0; i < kGroupChannels; ++i)
+#define NCSN_EACH(i) _Pragma("unroll") for (int i = 0; i < kGroupChannels; ++i)
 
 namespace ncsn {
 

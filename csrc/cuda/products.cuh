@@ -30,11 +30,14 @@ struct MmaProduct {
 #pragma unroll 1  // unrolled, it loads so far ahead that sm_80 spills
     for (int col = 0; col < 3; ++col) {
       std::uint32_t a[4][4], b[4];
-      NCSN_UNROLL for (int m = 0; m < 4; ++m)
-          load_matrices(a[m], weights + col * L::kTapBytes + m * 16 * kUnit);
-      NCSN_UNROLL for (int n = 0; n < 8; n += 2) {
+#pragma unroll
+      for (int m = 0; m < 4; ++m)
+        load_matrices(a[m], weights + col * L::kTapBytes + m * 16 * kUnit);
+#pragma unroll
+      for (int n = 0; n < 8; n += 2) {
         load_matrices(b, halo + L::tap_offset(row, col) + n * L::kStripBytes);
-        NCSN_UNROLL for (int m = 0; m < 4; ++m) {
+#pragma unroll
+        for (int m = 0; m < 4; ++m) {
           mma_m16n8k16(sums[m][n], a[m], b[0], b[1]);
           mma_m16n8k16(sums[m][n + 1], a[m], b[2], b[3]);
         }
@@ -47,10 +50,14 @@ struct MmaProduct {
 
   template <class Body>
   NCSN_DEVICE void for_each(Body body) const {
-    NCSN_UNROLL for (int m = 0; m < 4; ++m) NCSN_UNROLL for (int n = 0; n < 8; ++n)
-        NCSN_UNROLL for (int i = 0; i < 4; ++i)
-            body(first_filter() + m * 16 + i / 2 * 8 + lane() / 4, first_strip() + n,
-                 lane() % 4 * 2 + i % 2, sums[m][n][i]);
+#pragma unroll
+    for (int m = 0; m < 4; ++m)
+#pragma unroll
+      for (int n = 0; n < 8; ++n)
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          body(first_filter() + m * 16 + i / 2 * 8 + lane() / 4, first_strip() + n,
+               lane() % 4 * 2 + i % 2, sums[m][n][i]);
   }
 };
 
@@ -78,10 +85,12 @@ struct WgmmaProduct {
         matrix_descriptor(shared_address(halo), L::kHaloGroupBytes, L::kStripBytes);
     pin_sums();
     wgmma_fence();
-    NCSN_UNROLL for (int col = 0; col < 3; ++col)
-        NCSN_UNROLL for (int group = 0; group < L::kGroups; group += 2)
-            wgmma_m64n256k16(sums, a + (col * L::kTapBytes + group * L::kWeightGroupBytes) / kUnit,
-                             b + (L::tap_offset(row, col) + group * L::kHaloGroupBytes) / kUnit);
+#pragma unroll
+    for (int col = 0; col < 3; ++col)
+#pragma unroll
+      for (int group = 0; group < L::kGroups; group += 2)
+        wgmma_m64n256k16(sums, a + (col * L::kTapBytes + group * L::kWeightGroupBytes) / kUnit,
+                         b + (L::tap_offset(row, col) + group * L::kHaloGroupBytes) / kUnit);
     wgmma_commit();
   }
 
@@ -94,11 +103,15 @@ struct WgmmaProduct {
   template <class Body>
   NCSN_DEVICE void for_each(Body body) const {
     const int warp = thread_index() / 32, lane = thread_index() % 32;
-    NCSN_UNROLL for (int i = 0; i < 128; ++i)
-        body(warp * 16 + i / 2 % 2 * 8 + lane / 4, i / 4, lane % 4 * 2 + i % 2, sums[i]);
+#pragma unroll
+    for (int i = 0; i < 128; ++i)
+      body(warp * 16 + i / 2 % 2 * 8 + lane / 4, i / 4, lane % 4 * 2 + i % 2, sums[i]);
   }
 
-  NCSN_DEVICE void pin_sums() { NCSN_UNROLL for (float& sum : sums) pin_register(sum); }
+  NCSN_DEVICE void pin_sums() {
+#pragma unroll
+    for (float& sum : sums) pin_register(sum);
+  }
 };
 
 }  // namespace ncsn

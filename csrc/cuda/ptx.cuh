@@ -7,7 +7,6 @@
 #include <cstdint>
 
 #define NCSN_DEVICE __device__ __forceinline__
-#define NCSN_UNROLL _Pragma("unroll")
 
 namespace ncsn {
 
@@ -101,10 +100,12 @@ NCSN_DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"me
 // d += A B, with both operands K-major in shared memory.
 NCSN_DEVICE void wgmma_m64n256k16(float (&d)[128], std::uint64_t a, std::uint64_t b) {
   asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16 {" NCSN_TEN() NCSN_TEN(1) NCSN_TEN(2)
-          NCSN_TEN(3) NCSN_TEN(4) NCSN_TEN(5) NCSN_TEN(6) NCSN_TEN(7) NCSN_TEN(8) NCSN_TEN(9)
-              NCSN_TEN(10) NCSN_TEN(
-                  11) "%120, %121, %122, %123, %124, %125, %126, %127}, %128, %129, 1, 1, 1, 0, 0;"
+      // clang-format off
+      "wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16 {"
+      NCSN_TEN() NCSN_TEN(1) NCSN_TEN(2) NCSN_TEN(3) NCSN_TEN(4) NCSN_TEN(5)
+      NCSN_TEN(6) NCSN_TEN(7) NCSN_TEN(8) NCSN_TEN(9) NCSN_TEN(10) NCSN_TEN(11)
+      "%120, %121, %122, %123, %124, %125, %126, %127}, %128, %129, 1, 1, 1, 0, 0;"
+      // clang-format on
       : NCSN_32(0), NCSN_32(32), NCSN_32(64), NCSN_32(96)
       : "l"(a), "l"(b)
       : "memory");

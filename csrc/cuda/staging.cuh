@@ -11,15 +11,17 @@ NCSN_DEVICE void fetch_weights(const ConvArguments& conv, const Tile& tile, int 
   constexpr int kFiltersAPass = kThreads / L::kGroups;
   const int group = thread_index() % L::kGroups, chunk = step / 3, row = step % 3;
   if (chunk * L::kChunk < conv.inputs) {
-    NCSN_UNROLL for (int pass = 0; pass < kTileChannels / kFiltersAPass; ++pass) {
+#pragma unroll
+    for (int pass = 0; pass < kTileChannels / kFiltersAPass; ++pass) {
       const int filter = pass * kFiltersAPass + thread_index() / L::kGroups;
       // Filters past the last are never stored, so any weights will do.
       const int output = tile.channel + filter < conv.outputs ? tile.channel + filter : 0;
       const Half* const source = conv.weight + (output * 9 + row * 3) * conv.inputs +
                                  chunk * L::kChunk + group * kGroupChannels;
       char* const target = L::weights(step) + group * L::kWeightGroupBytes + filter * kUnit;
-      NCSN_UNROLL for (int col = 0; col < 3; ++col)
-          copy_async(target + col * L::kTapBytes, source + col * conv.inputs);
+#pragma unroll
+      for (int col = 0; col < 3; ++col)
+        copy_async(target + col * L::kTapBytes, source + col * conv.inputs);
     }
   }
   commit_copies();
@@ -34,7 +36,8 @@ class HaloStager {
 
   NCSN_DEVICE HaloStager(const ConvArguments& conv, const Tile& tile)
       : conv_(conv), image_(tile.image) {
-    NCSN_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
       const int y = wrap(tile.top + pixel(pass) / L::kHaloSide - L::kDilation, conv.height);
       const int x = wrap(tile.left + pixel(pass) % L::kHaloSide - L::kDilation, conv.width);
       const bool inside =
@@ -48,9 +51,11 @@ class HaloStager {
     const int channel = chunk * L::kChunk + group() * kGroupChannels;
     const Half* const plane =
         conv_.source + std::int64_t(image_) * conv_.height * conv_.width * conv_.inputs + channel;
-    NCSN_UNROLL for (int pass = 0; pass < kPasses; ++pass) held_[pass] =
-        offsets_[pass] == kPadding ? uint4{}
-                                   : *reinterpret_cast<const uint4*>(plane + offsets_[pass]);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass)
+      held_[pass] = offsets_[pass] == kPadding
+                        ? uint4{}
+                        : *reinterpret_cast<const uint4*>(plane + offsets_[pass]);
   }
 
   // Passes [kFirst, kEnd) of what was fetched. Padding comes after the affine and the activation.
@@ -62,7 +67,8 @@ class HaloStager {
                                   chunk * L::kChunk + group() * kGroupChannels;
       scale = Group::load(affine), shift = Group::load(affine + conv_.inputs);
     }
-    NCSN_UNROLL for (int pass = kFirst; pass < kEnd; ++pass) {
+#pragma unroll
+    for (int pass = kFirst; pass < kEnd; ++pass) {
       if (pixel(pass) >= kPixels) continue;
       uint4 packed = {};
       if (offsets_[pass] != kPadding) {

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,9 +38,9 @@ def identify(model: Model) -> Subject:
         raise TypeError(
             f"model is a module, a path or a score(x, labels), not {type(model).__name__}"
         )
-    precision = backend = None
+    asked: dict[str, Any] = {}
     if isinstance(model, Accelerated):
-        model, precision, backend = model.module, model.precision, model.backend
+        model, asked = model.module, {"precision": model.precision, "backend": model.backend}
     weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
     device = None if weight is None else weight.device
     if not looks_like_ncsn(model):
@@ -54,6 +55,5 @@ def identify(model: Model) -> Subject:
         known.sampling,
         known.origins,
         device=None if weight is None or weight.is_cpu else device,
-        precision=precision,
-        backend=backend,
+        **asked,
     )

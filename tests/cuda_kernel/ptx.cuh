@@ -18,7 +18,6 @@
 #include <vector>
 
 #define NCSN_DEVICE inline
-#define NCSN_UNROLL
 
 struct alignas(16) uint4 {
   std::uint32_t x, y, z, w;
