@@ -1,4 +1,4 @@
-"""Checks on the numbers that users pass."""
+"""Checks on the values that users pass."""
 
 import math
 import numbers
@@ -21,3 +21,10 @@ def positive_number(name: str, value: Any) -> float:
     if not isinstance(number, numbers.Real) or not 0 < float(number) < math.inf:
         raise ValueError(f"{name} must be a positive number, not {value!r}")
     return float(number)
+
+
+def check_flags(**flags: object) -> None:
+    """The string "False" is true, so it is refused."""
+    for name, value in flags.items():
+        if value not in (None, True, False):
+            raise TypeError(f"{name} must be True or False, not {value!r}")

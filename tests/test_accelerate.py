@@ -191,6 +191,25 @@ def test_sigmas_can_be_assigned():
     assert agrees(score, module, labels=LABELS + 1)
 
 
+def test_flags_and_weights_set_on_the_score_reach_the_module():
+    module, other = official(), official(top=5.0)
+    score = ncsn_fast.accelerate(module)
+    score.rescaled = other.rescaled = True
+    score.load_state_dict(other.state_dict())
+    assert agrees(score, other)
+    score.load_state_dict(score.state_dict())
+    assert score.rescaled
+
+
+def test_torch_func():
+    module, x = official(), images()
+    found, expected = (
+        torch.func.jvp(lambda x, score=score: score(x, LABELS), (x,), (x,))[1]
+        for score in (ncsn_fast.accelerate(module), module)
+    )
+    assert error(found, expected) < TOLERANCE
+
+
 def test_the_cache_is_bounded():
     module = official()
     score = ncsn_fast.accelerate(module)

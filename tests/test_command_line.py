@@ -92,6 +92,7 @@ def test_an_array_grows_but_never_shrinks(shell):
 
 
 def test_runs_do_not_mix(shell, tmp_path):
+    assert "diverged" in shell("sample model.safetensors --n 2 --out out --step-size 9", fails=True)
     shell("sample model.safetensors --n 2 --out out")
     before = contents(tmp_path / "out")
     ncsn_fast.save(tiny(channels=3, width=5), "other.safetensors")
@@ -127,6 +128,8 @@ def test_a_full_disk_leaves_no_part_of_a_file(shell, tmp_path, monkeypatch):
         ("sample fashion --n 1 --out out --shape big", "--shape"),
         ("sample fashion --n 1 --out out --grid out/grid.png", "outside"),
         (f"sample {DATA}/checkpoints/bare_state_dict --n 1 --out out", "pass --shape"),
+        ("sample fashion --n 1 --out a.npy --grid a.npy", "picture's name"),
+        ("train . --out run", "outside"),
         ("convert fashion model.safetensors", "exists"),
         ("train absent --out run", "no file or folder"),
     ],

@@ -256,10 +256,20 @@ def test_export_in_the_official_layout(tmp_path, conditional):
     assert len(stored) == (2 if conditional else 5)
     torch.nn.DataParallel(copy_of(model)).load_state_dict(stored[0])
     assert torch.equal(ncsn_fast.sample(tmp_path, 2, seed=0), ncsn_fast.sample(model, 2, seed=0))
-    with pytest.raises(FileExistsError, match="another model"):
+    with pytest.raises(FileExistsError, match="new folder"):
         ncsn_fast.save(tiny(width=5), tmp_path / "other.pth")
     with pytest.raises(ValueError, match="cannot record circular"):
         ncsn_fast.save(tiny(circular_convs=frozenset({"end_conv"})), tmp_path / "a/other.pth")
+
+
+def test_saving_spares_other_models(run, tmp_path):
+    with pytest.raises(FileExistsError, match="new folder"):
+        ncsn_fast.save(tiny(), run / "export.pth")
+    training = shutil.copytree(DATA / "run_v1", tmp_path / "training")
+    for name in ("checkpoint.pth", "model.safetensors"):
+        with pytest.raises(FileExistsError):
+            ncsn_fast.save(tiny(), training / name)
+    assert not list(tmp_path.rglob("config.yml"))
 
 
 def test_a_later_format_is_refused(tmp_path):

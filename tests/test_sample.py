@@ -125,6 +125,7 @@ def test_chunks_do_not_grow_with_n():
         ({"n": -1}, ValueError, "n must be at least 0"),
         ({"n": 2.5}, TypeError, "whole number"),
         ({"n": 10**13}, MemoryError, "draw them in parts"),
+        ({"denoise": "False"}, TypeError, "True or False"),
         ({"seed": -1}, ValueError, "seed"),
         ({"shape": (3, 8, 8)}, ValueError, "takes 1-channel"),
         ({"shape": (1, 1, 8)}, ValueError, "too small"),

@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 
+from ncsn_fast.arguments import check_flags
 from ncsn_fast.checkpoint.config import ConfigSource, read_config
 from ncsn_fast.checkpoint.infer import Description, apply_config, apply_published, describe
 from ncsn_fast.checkpoint.locate import find_checkpoint, find_config
@@ -37,6 +38,7 @@ def load(
     defaults to the EMA weights where there are some. The other options say what weights cannot,
     and win over any config. Print the result to see what was read and what was assumed.
     """
+    check_flags(ema=ema, divide_by_sigma=divide_by_sigma)
     path = find_checkpoint(source)
     if is_safetensors(path):
         tensors, header = read_safetensors(path)

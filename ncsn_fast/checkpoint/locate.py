@@ -8,6 +8,7 @@ from ncsn_fast.checkpoint.config import config_sections
 BUNDLED = Path(__file__).parents[1] / "models"
 RUN_MODEL = "model.safetensors"
 CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors")
+CONFIG_SUFFIXES = (".yml", ".yaml")
 
 
 def find_checkpoint(source: str | Path) -> Path:
@@ -24,9 +25,8 @@ def find_checkpoint(source: str | Path) -> Path:
         raise FileNotFoundError(
             f"{path} is no file, folder or bundled model (those are: {', '.join(bundled)})"
         )
-    for name in ("checkpoint.pth", RUN_MODEL):
-        if path / name in files:
-            return path / name
+    if path / "checkpoint.pth" in files:
+        return path / "checkpoint.pth"
     steps = {
         int(match[1]): file
         for file in files
@@ -34,13 +34,15 @@ def find_checkpoint(source: str | Path) -> Path:
     }
     if steps:
         return steps[max(steps)]
+    if path / RUN_MODEL in files:
+        return path / RUN_MODEL
     if len(files) > 1:
         raise ValueError(f"{path} holds several checkpoints; name one of {_names(files)}")
     return files[0]
 
 
 def find_config(checkpoint: Path) -> Path | None:
-    files = _visible_files(checkpoint.parent, (".yml", ".yaml"))
+    files = _visible_files(checkpoint.parent, CONFIG_SUFFIXES)
     if (official := checkpoint.with_name("config.yml")) in files:
         return official
     files = [file for file in files if config_sections(file, str(file))]
@@ -50,6 +52,11 @@ def find_config(checkpoint: Path) -> Path | None:
             f"{_names(files)}, or config=False to use none"
         )
     return files[0] if files else None
+
+
+def model_files(folder: Path) -> list[Path]:
+    """Checkpoints and configs."""
+    return _visible_files(folder, CHECKPOINT_SUFFIXES + CONFIG_SUFFIXES) if folder.is_dir() else []
 
 
 def _visible_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:

@@ -9,6 +9,7 @@ import yaml
 from torch import Tensor
 
 from ncsn_fast.checkpoint.infer import SAMPLING_FIELDS, Description
+from ncsn_fast.checkpoint.locate import model_files
 from ncsn_fast.files import atomic_write
 from ncsn_fast.network.settings import geometric_ladder
 
@@ -16,8 +17,12 @@ from ncsn_fast.network.settings import geometric_ladder
 def write_official(path: Path, description: Description, weights: Mapping[str, Tensor]) -> None:
     config = _config(description)
     config_path, text = path.with_name("config.yml"), yaml.safe_dump(config).encode()
-    if config_path.exists() and config_path.read_bytes() != text:
-        raise FileExistsError(f"{config_path} describes another model: save to another folder")
+    is_ours = config_path.exists() and config_path.read_bytes() == text
+    if not is_ours and (others := model_files(path.parent)):
+        raise FileExistsError(
+            f"the official layout needs its own config.yml, which would replace or apply to "
+            f"{others[0]}: save to a new folder"
+        )
 
     plain = {name: weight.detach().float().cpu().contiguous() for name, weight in weights.items()}
     optimizer = torch.optim.Adam(plain.values(), lr=1e-4).state_dict()

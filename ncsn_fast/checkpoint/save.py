@@ -7,7 +7,7 @@ from torch import nn
 
 from ncsn_fast.checkpoint.config import config_sections, read_config
 from ncsn_fast.checkpoint.infer import Description, apply_config, apply_published, describe
-from ncsn_fast.checkpoint.native import write_native
+from ncsn_fast.checkpoint.native import is_safetensors, read_safetensors, write_native
 from ncsn_fast.checkpoint.official import write_official
 from ncsn_fast.network.architecture import Architecture
 from ncsn_fast.network.live import read_architecture, unwrap
@@ -22,6 +22,8 @@ def save(model: nn.Module, path: str | Path) -> None:
     other gets one safetensors file.
     """
     module, path = unwrap(model), Path(path).expanduser()
+    if path.is_file() and is_safetensors(path) and "training" in (read_safetensors(path)[1] or {}):
+        raise FileExistsError(f"{path} holds a training run's state: save under another name")
     description = describe_module(module, read_architecture(module))
     write = write_official if path.suffix in (".pth", ".pt") else write_native
     write(path, description, dict(module.named_parameters()))

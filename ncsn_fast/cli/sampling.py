@@ -40,13 +40,15 @@ def sample(
     ncsn-fast sample fashion --n 16 --method fast --out samples.npz
     torchrun --nproc-per-node 2 -m ncsn_fast sample fashion -n 16 --out shared
     """
-    from ncsn_fast.data.pictures import save_grid
+    from ncsn_fast.data.pictures import SUFFIXES, save_grid
     from ncsn_fast.jobs.animation import save_animation
     from ncsn_fast.jobs.to_disk import Job
     from ncsn_fast.processes import find_place
     from ncsn_fast.sampling.sampler import Sampler
     from ncsn_fast.sampling.space import Space
 
+    if (grid and grid.suffix.lower() not in SUFFIXES) or (gif and gif.suffix.lower() != ".gif"):
+        raise ValueError("--grid takes a picture's name, such as grid.png, and --gif a .gif's")
     if grid and out.resolve() in grid.resolve().parents and file_format in (None, "png"):
         raise ValueError(f"put the grid outside {out}, where FID tools would count it as a sample")
     place = find_place(options.pop("device"), options["backend"])

@@ -101,5 +101,5 @@ def grid(images: Tensor, columns: int | None = None) -> Image.Image:
 def save_grid(images: Tensor, path: str | Path, columns: int | None = None) -> None:
     with atomic_write(Path(path)) as file:
         grid(images, columns).save(
-            file, Image.registered_extensions().get(Path(path).suffix, "PNG")
+            file, Image.registered_extensions().get(Path(path).suffix.lower(), "PNG")
         )

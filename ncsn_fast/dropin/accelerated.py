@@ -1,16 +1,22 @@
 """`accelerate`: the fused engine behind the interface of the module that it replaces."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 
 from ncsn_fast.backends.choice import choose, resolve_device
+from ncsn_fast.checkpoint.torch_file import without_prefixes
 from ncsn_fast.dropin.evaluator import evaluate_network, is_capturing
 from ncsn_fast.dropin.gradients import WithGradients
 from ncsn_fast.engine.engine import adopt
 from ncsn_fast.engine.follower import Follower
 from ncsn_fast.network.live import unwrap
+
+# Attributes that are the module's own, to read and to assign.
+SHARED = ("sigmas", "logit_transform", "rescaled", "divide_by_sigma", "config", "sampling")
 
 
 class Accelerated(nn.Module):
@@ -25,9 +31,12 @@ class Accelerated(nn.Module):
         adopt(module)  # refuses another function now, and `choose` a bad option
         choose(resolve_device(None, backend), backend, precision)
 
-    @property
-    def sigmas(self) -> Any:
-        return self.module.sigmas
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name) if name in SHARED else super().__getattr__(name)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """With or without the "module." that our `state_dict` puts on each key."""
+        return self.module.load_state_dict(without_prefixes(state_dict), *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "sigmas":
@@ -35,9 +44,12 @@ class Accelerated(nn.Module):
             like = held if isinstance(held, Tensor) else next(self.module.parameters())
             self.module.sigmas = torch.as_tensor(value, dtype=torch.float32, device=like.device)
             return
-        if name == "module":
-            self._follower = Follower(value)
-        super().__setattr__(name, value)
+        if name in SHARED:
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
+        if name in (*SHARED, "module"):
+            self._follower = Follower(self.module)
 
     def forward(self, x: Tensor, labels: Tensor | int) -> Tensor:
         if torch.compiler.is_compiling():
@@ -48,6 +60,8 @@ class Accelerated(nn.Module):
         if not isinstance(x, Tensor) or x.ndim != 4 or not x.is_floating_point():
             found = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
             raise ValueError(f"x must be a real floating-point tensor [N, C, H, W], not {found}")
+        if _needs_plain_pytorch(x):
+            return self.module(x, torch.as_tensor(labels, device=x.device).expand(len(x)))  # type: ignore[no-any-return]
         engine = self._follower.engine(x.device, self.backend, self.precision)
         architecture = engine.architecture
         sigmas = torch.as_tensor(engine.module.sigmas) if architecture.divide_by_sigma else None
@@ -79,6 +93,11 @@ def accelerate(
         precision, backend = precision or model.precision, backend or model.backend
         model = model.module
     return Accelerated(unwrap(model), precision, backend)
+
+
+def _needs_plain_pytorch(x: Tensor) -> bool:
+    """`torch.func` and forward-mode derivatives have to see every operation."""
+    return torch._C._are_functorch_transforms_active() or unpack_dual(x).tangent is not None
 
 
 def _checked_labels(given: Tensor | int, x: Tensor, levels: int) -> Tensor:

@@ -33,6 +33,8 @@ def inpaint_files(
     **options: Any,
 ) -> int:
     """Completion k of a.png becomes out/a_k.png. Returns how many images were written."""
+    if out.suffix.lower() in (*SUFFIXES, ".npz"):
+        raise ValueError("--out is a folder or a .npy file")
     channels = model.begin_conv.in_channels
     if out.suffix != ".npy" and (channels not in (1, 3) or model.sampling.data_range):
         raise ValueError("this model's data are no pictures: write to a .npy file")

@@ -21,6 +21,7 @@ def settings_of(sampler: Sampler) -> dict[str, Any]:
     assert isinstance(module, nn.Module)
     assert architecture is not None
     schedule = sampler.schedule
+    lowest = max(schedule.steps, key=lambda step: step.level)  # the first at the last level
     rounded = [
         f"{value:.5g}" for step in schedule.steps for value in (*step, schedule.sigmas[step.level])
     ]
@@ -34,7 +35,7 @@ def settings_of(sampler: Sampler) -> dict[str, Any]:
         "seed": sampler.seed,
         "shape": sampler.shape,
         "evaluations": len(schedule.steps),
-        "first_step_size": float(rounded[1]),
+        "step_size": float(f"{lowest.step_size:.5g}"),
         "chain": hashlib.sha256(" ".join(rounded).encode()).hexdigest()[:16],
         "clamp": sampler.clamp,
         "data_range": sampler.space.data_range,

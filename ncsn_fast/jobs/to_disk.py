@@ -5,6 +5,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from ncsn_fast.data.pictures import SUFFIXES
 from ncsn_fast.jobs.outputs import ArrayFile, PngFolder
 from ncsn_fast.jobs.record import RECORD_NAME, claim, settings_of
 from ncsn_fast.processes import Place
@@ -21,6 +22,8 @@ class Job:
     ) -> None:
         self.sampler, self.indices = sampler, indices
         named = out.suffix[1:] if out.suffix in (".npz", ".npy") else None
+        if out.suffix.lower() in SUFFIXES:
+            raise ValueError("--out is a folder, a .npz or a .npy file; --grid makes one picture")
         if named and file_format not in (None, named):
             raise ValueError(f"{out} is no {file_format} file")
         file_format = (
@@ -43,11 +46,12 @@ class Job:
             if file_format == "png"
             else ArrayFile(file, indices, sampler.shape)
         )
+        self.record = record
+        self.is_occupied = lambda: out.exists() if named else any(out.glob(f"*.{file_format}"))
         record.parent.mkdir(parents=True, exist_ok=True)
         self.lock = FileLock(record.with_name(f".{record.name}.lock"))
         with self.lock:
-            occupied = out.exists() if named else any(out.glob(f"*.{file_format}"))
-            claim(record, settings, occupied)
+            claim(record, settings, self.is_occupied())
 
     def run(self, place: Place, progress: bool | None) -> tuple[int, bool]:
         """How many images this process drew, and whether the output is now whole."""
@@ -55,6 +59,22 @@ class Job:
         with self.lock:
             missing = self.output.missing(share)
             self.output.clean(share)
+        try:
+            self._draw(missing, progress)
+        except FloatingPointError:
+            with self.lock:  # settings that gave no image must not hold the folder
+                if not self.is_occupied() and not any(
+                    self.output.folder.glob(f"*{self.output.suffix}")
+                ):
+                    self.record.unlink(missing_ok=True)
+            raise
+        with self.lock:
+            whole = not self.output.missing(self.indices)
+            if whole:
+                self.output.finish()
+        return len(missing), whole
+
+    def _draw(self, missing: list[int], progress: bool | None) -> None:
         with ThreadPoolExecutor(WRITERS) as writers:
             writing: list[Future[None]] = []
             for part, images in self.sampler.chunks(missing, progress=progress):
@@ -62,11 +82,6 @@ class Job:
                 pairs = zip(missing[part], images, strict=True)
                 writing = [writers.submit(self.output.write, *pair) for pair in pairs]
             _wait(writing)
-        with self.lock:
-            whole = not self.output.missing(self.indices)
-            if whole:
-                self.output.finish()
-        return len(missing), whole
 
 
 def _wait(writing: list[Future[None]]) -> None:

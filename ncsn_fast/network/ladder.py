@@ -24,7 +24,9 @@ def largest_distance(images: Tensor) -> float:
 def choose_ladder(top_sigma: float, values: int) -> Tensor:
     """For images of `values` numbers: levels whose noise shells overlap by LEVEL_OVERLAP."""
     if top_sigma <= LOWEST_SIGMA:
-        raise ValueError("the images are all alike, so no ladder follows from them: pass sigmas=")
+        raise ValueError(
+            f"no two images are over {LOWEST_SIGMA} apart: scale the data up, or pass sigmas="
+        )
     low, high, cdf = 1.0, 10.0, NormalDist().cdf
     for _ in range(60):
         ratio = (low + high) / 2

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ncsn_fast.arguments import whole_number
+from ncsn_fast.arguments import check_flags, whole_number
 from ncsn_fast.backends import philox
 from ncsn_fast.backends.choice import choose, resolve_device
 from ncsn_fast.engine.chunks import in_chunks
@@ -75,6 +75,7 @@ class Sampler:
         device: torch.device | str | None = None,
         callback: Callback | None = None,
     ) -> None:
+        check_flags(denoise=denoise, clamp=clamp)
         self.subject = subject = identify(model)
         architecture, settings = subject.architecture, subject.sampling
         ladder = subject.sigmas if sigmas is None else sigmas

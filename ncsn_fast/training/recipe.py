@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from ncsn_fast.arguments import positive_number, whole_number
+from ncsn_fast.arguments import check_flags, positive_number, whole_number
 from ncsn_fast.checkpoint.published import RELEASES
 from ncsn_fast.network.settings import as_ladder, as_shape
 
@@ -42,6 +42,8 @@ def make_recipe(preset: str | None, given: dict[str, Any]) -> Recipe:
             given[name] = whole_number(name, value, minimum=int(name != "seed"))
         elif name in ("step_size", "learning_rate"):
             given[name] = positive_number(name, value)
+        elif name in ("flip", "dequantize"):
+            check_flags(**{name: value})
         elif name == "sigmas":
             given[name] = tuple(as_ladder(value).tolist())
         elif name == "image_size":

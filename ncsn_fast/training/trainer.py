@@ -73,6 +73,10 @@ def train(
         pays = recipe.steps >= COMPILE_FROM_STEPS and place.device.type == "cuda"
         compile = pays and not triton_obstacle()
 
+    if isinstance(data, str | Path) and folder.resolve().is_relative_to(
+        Path(data).expanduser().resolve()
+    ):
+        raise ValueError(f"put the run outside {data}, where its pictures would count as data")
     images = _open(data, recipe, init, layout)
     found = survey(images)
     run = Run(folder, recipe, found.digest, None if init is None else weights_digest(init))
