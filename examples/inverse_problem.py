@@ -1,6 +1,6 @@
 """Recover an image from a quarter as many random measurements, y = A x, in two ways.
 
-Both add the likelihood's score, A'(y - A x) / sigma^2 for orthonormal rows, to the network's.
+Both add a multiple of the likelihood's score, A'(y - A x) / sigma^2, to the network's.
 
     python examples/inverse_problem.py --out inverse_problem.png
 """
@@ -11,6 +11,8 @@ from torch import Tensor
 
 import ncsn_fast
 from ncsn_fast.data.pictures import save_grid
+
+TRUST = 8  # in the measurements; with the step of about sigma^2 / 10, a step nearly meets them
 
 
 class Measurement:
@@ -27,7 +29,7 @@ class Measurement:
 
 def with_a_callback(model: torch.nn.Module, measurement: Measurement) -> Tensor:
     def pull(x: Tensor, info) -> Tensor:
-        return x + info.step_size / info.sigma**2 * measurement.residual(x, info.indices)
+        return x + TRUST * info.step_size / info.sigma**2 * measurement.residual(x, info.indices)
 
     return ncsn_fast.sample(model, len(measurement.y), callback=pull)
 
@@ -40,7 +42,7 @@ def with_your_own_loop(model: torch.nn.Module, measurement: Measurement) -> Tens
     for level, sigma in enumerate(sigmas):
         size = settings.step_size * (sigma / sigmas[-1]) ** 2
         for _ in range(settings.steps_per_level):
-            drift = score(x, level) + measurement.residual(x) / sigma**2
+            drift = score(x, level) + TRUST * measurement.residual(x) / sigma**2
             x = x + size * drift + (2 * size).sqrt() * torch.randn_like(x)
     return x.clamp(0, 1).cpu()
 

@@ -80,7 +80,7 @@ def main(out: str, steps: int) -> None:
         panel.set_title(title)
     for panel, (title, points) in zip(panels[2:], clouds.items(), strict=True):
         panel.scatter(*points.T, s=1)
-        panel.set_title(f"{title}: {heavy_share(points):.2f} in the heavy mode", size=11)
+        panel.set_title(f"{title}\n{heavy_share(points):.2f} in the heavy mode", size=11)
     figure.savefig(out, dpi=70)
 
 
