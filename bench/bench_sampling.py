@@ -16,6 +16,9 @@ from tests.goldens import error
 ROUND_FLOPS = 2e14 if DEVICE.type == "cuda" else 2.5e11
 MOST_STEPS = 200
 STEP_SIZE = 2e-5
+INTERFACES = ["sample", "accelerate", "anneal_Langevin_dynamics", "inpaint"]
+if DEVICE.type == "cuda" and torch.cuda.get_device_capability() >= (8, 9):
+    INTERFACES.append("fp8")
 
 
 class Case:
@@ -47,9 +50,7 @@ def case(name):
     return Case(name)
 
 
-@pytest.mark.parametrize(
-    "interface", ["sample", "accelerate", "anneal_Langevin_dynamics", "inpaint"]
-)
+@pytest.mark.parametrize("interface", INTERFACES)
 @torch.no_grad()
 def bench_ours(case, interface, timed):
     memory, model, x = PeakMemory(), case.model, case.x
@@ -77,10 +78,13 @@ def bench_ours(case, interface, timed):
             denoise=False,
         ),
         "inpaint": partial(ncsn_fast.inpaint, model, x, mask, **chain),
+        "fp8": partial(ncsn_fast.sample, model, case.batch, precision="fp8", **chain),
     }[interface]
     figures = case.figures(each * len(sigmas))
     if interface == "sample":  # the first, which builds the engine
         figures |= {"memory": memory, "error": lambda _: case.error(score)}
+    if interface == "fp8":
+        figures["error"] = case.error(ncsn_fast.accelerate(model, precision="fp8"))
     timed(case.name, f"ours: {interface}", action, **figures)
 
 

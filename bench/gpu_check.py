@@ -23,14 +23,14 @@ import click
 ROOT = Path(__file__).parents[1]
 TESTS = "{python} -m pytest -q --tb=short -p no:cacheprovider"
 BENCH = "{python} -m pytest -q bench -p no:cacheprovider"
-OURS_AND_PEERS = "-k 'bench_peer or bench_ours and (sample or accelerate)'"
+OURS_AND_PEERS = "-k 'bench_peer or bench_ours and not (anneal or inpaint)'"
 OURS_AND_OFFICIAL = "-k 'bench_peer and official or bench_ours and sample'"
 CUDA = "tests/cuda_kernel -m gpu"
 SANITIZER = "compute-sanitizer --error-exitcode 1"
 GPU_TESTS = (
     "tests/gpu_kernels/test_kernels.py tests/gpu_kernels/test_replay.py tests/test_on_a_gpu.py "
     "tests/test_noise.py tests/test_fp16_range.py tests/test_accelerate.py tests/test_editing.py "
-    "tests/test_chains.py"
+    "tests/test_chains.py tests/test_fp8.py tests/gpu_kernels/test_fp8_kernels.py"
 )
 SMALL_CASES = (
     "tests/gpu_kernels/test_kernels.py tests/cuda_kernel "
@@ -52,11 +52,17 @@ STAGES = {
         200,
         f"{BENCH} {OURS_AND_PEERS} --results {{out}}/peers.json",
     ),
-    "cuda-headline": (70, "{python} -m bench.headline cuda"),
+    "fp8-headline": (100, "{python} -m bench.headline --precision fp8"),
+    "fp8-layers": (20, "{python} -m bench.gpu_layers cifar10 --precision fp8"),
+    "cuda-headline": (70, "{python} -m bench.headline --backend cuda"),
     "racecheck": (60, f"{SANITIZER} --tool racecheck {TESTS} {CUDA} -k layers"),
     "workloads": (
         480,
         f"{BENCH} --workloads all {OURS_AND_OFFICIAL} --results {{out}}/workloads.json",
+    ),
+    "workloads-compiled": (
+        3000,
+        f"{BENCH} --workloads all {OURS_AND_PEERS} --results {{out}}/workloads-compiled.json",
     ),
     "training": (300, f"{BENCH} -k training --results {{out}}/training.json"),
 }

@@ -1,10 +1,9 @@
 """Every candidate's time for each kind of layer, and the CUDA kernel's, on this GPU.
 
-python -m bench.gpu_layers cifar10 cifar10-batch1
+python -m bench.gpu_layers cifar10 cifar10-batch1 [--cuda | --precision fp8]
 """
 
-import sys
-
+import click
 import torch
 
 from bench.workloads import DEVICE, WORKLOADS
@@ -18,8 +17,8 @@ from ncsn_fast.plan.operations import Conv
 
 
 @torch.no_grad()
-def table(name, with_cuda_kernel):
-    workload, backend = WORKLOADS[name], TritonBackend(DEVICE, "fp16")
+def table(name, with_cuda_kernel, precision):
+    workload, backend = WORKLOADS[name], TritonBackend(DEVICE, precision)
     plan, card = make_plan(workload.architecture, *workload.size), backend.card
     backend.load(plan, dict(workload.model().named_parameters()))
     x = torch.rand(workload.batch, *workload.shape, device=DEVICE)
@@ -28,9 +27,8 @@ def table(name, with_cuda_kernel):
         from ncsn_fast.backends.gpu.cuda import CudaBinding, suits
 
         binding = CudaBinding(*arguments)
-        run_all(
-            binding.launches(torch.empty_like(x), card, best_candidate)
-        )  # real values in the buffers
+        # This leaves real values in the buffers.
+        run_all(binding.launches(torch.empty_like(x), card, best_candidate))
     else:
         binding = Binding(*arguments)
 
@@ -58,7 +56,14 @@ def table(name, with_cuda_kernel):
         print(f"  {title}\n      {' | '.join(cells)}", flush=True)
 
 
+@click.command(help=__doc__)
+@click.argument("names", type=click.Choice(list(WORKLOADS)), nargs=-1)
+@click.option("--cuda", "with_cuda_kernel", is_flag=True)
+@click.option("--precision", default="fp16")
+def main(names, **options):
+    for name in names:
+        table(name, **options)
+
+
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        if name != "--cuda":
-            table(name, "--cuda" in sys.argv)
+    main()

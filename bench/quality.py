@@ -3,6 +3,7 @@
     python -m bench.quality DATA [--only MODEL]... [--seeds K]
 
 DATA holds Fashion-MNIST's four .gz files. Samples are kept in build/quality, so a run resumes.
+With --cached, a setting whose samples are not there keeps the scores that were saved for it.
 """
 
 import hashlib
@@ -12,6 +13,7 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from statistics import mean
+from typing import NamedTuple
 
 import click
 import numpy as np
@@ -25,24 +27,38 @@ from ncsn_fast.jobs.record import settings_of
 from ncsn_fast.sampling.sampler import Sampler
 
 ROOT = Path(__file__).parents[1]
-CACHE, PICTURES = ROOT / "build/quality", ROOT / "docs/images"
+CACHE, PICTURES, SCORES = ROOT / "build/quality", ROOT / "docs/images", RESULTS / "quality.json"
 SAMPLES, SHOWN = 1000, 16
-FULL, FAST = ("langevin", None), ("fast", None)
-MODELS = {  # name: (where it is, [(method, evaluations)])
+
+
+class Setting(NamedTuple):
+    method: str  # "broken" is the fast method with half of its noise
+    evaluations: int | None = None
+    fp8: bool = False  # as the torch back end rounds it
+
+
+FULL, FAST, FAST_FP8 = Setting("langevin"), Setting("fast"), Setting("fast", fp8=True)
+MODELS = {  # name: (where it is, its settings)
     "bundled": ("fashion", [FULL, FAST]),
     "ncsnv2_fashion": (
         ROOT / "tests/data/trained/ncsnv2_fashion",
-        [FULL, ("fast", 100), FAST, ("fast", 25), ("consistent", 50), ("broken", 50)],
+        [
+            *(FULL, Setting("fast", 100), FAST, FAST_FP8, Setting("fast", 25)),
+            *(Setting("consistent"), Setting("consistent", 50), Setting("broken")),
+        ],
     ),
-    "ncsn_fashion": (ROOT / "tests/data/trained/ncsn_fashion", [FULL, FAST]),
+    "ncsn_fashion": (ROOT / "tests/data/trained/ncsn_fashion", [FULL, FAST, FAST_FP8]),
 }
 
 
-def make_sampler(source, method, evaluations, seed):
-    """ "broken" is the fast method with half of its noise."""
-    is_broken = method == "broken"
+def make_sampler(source, setting, seed):
+    is_broken = setting.method == "broken"
     sampler = Sampler(
-        source, seed=seed, method="fast" if is_broken else method, evaluations=evaluations
+        source,
+        seed=seed,
+        method="fast" if is_broken else setting.method,
+        evaluations=setting.evaluations,
+        **({"precision": "fp8", "backend": "torch"} if setting.fp8 else {}),
     )
     if is_broken:
         steps = [s._replace(noise=s.noise / 2, carry=s.carry / 2) for s in sampler.schedule.steps]
@@ -54,17 +70,29 @@ def cache_path(sampler):
     return CACHE / f"{hashlib.sha256(repr(settings_of(sampler)).encode()).hexdigest()[:16]}.npy"
 
 
-def draw(sampler):
+def draw(sampler, count=SAMPLES):
     path = cache_path(sampler)
-    if not path.exists():
-        np.save(path, sampler.collect(range(SAMPLES)).numpy())
-    return torch.from_numpy(np.load(path))
+    if path.exists():
+        return torch.from_numpy(np.load(path))[:count]
+    images = sampler.collect(range(count))
+    if count == SAMPLES:
+        np.save(path, images.numpy())
+    return images
+
+
+def score(judge, source, setting, seed):
+    images = draw(make_sampler(source, setting, seed))
+    if not setting.fp8:
+        return judge(images)
+    twins = draw(make_sampler(source, setting._replace(fp8=False), seed))  # of the same noise
+    distances = (images - twins).square().mean((1, 2, 3)).sqrt()
+    return judge(images) | {"grey levels": 255 * distances.median().item()}
 
 
 def plot(rows):
     figure = Figure(figsize=(10, 3), layout="constrained")
     for panel, model in zip(figure.subplots(1, len(MODELS)), MODELS, strict=True):
-        for method in ("langevin", "fast", "consistent"):
+        for method in ("langevin", "fast", "fast, fp8", "consistent"):
             points = [
                 (r["evaluations"], r["frechet"])
                 for r in rows
@@ -91,7 +119,8 @@ def summarise(rows):
     for setting, runs in groups.items():
         columns = {
             name: [run[name] for run in runs]
-            for name in ("frechet", "kernel", "precision", "recall")
+            for name in ("frechet", "kernel", "precision", "recall", "grey levels")
+            if name in runs[0]
         }
         cells = [f"{mean(v):.3g} ({min(v):.3g} to {max(v):.3g})" for v in columns.values()]
         print(" | ".join([*map(str, setting), f"{len(runs)} seeds", *cells]))
@@ -101,33 +130,39 @@ def summarise(rows):
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.option("--only", type=click.Choice(list(MODELS)), multiple=True)
 @click.option("--seeds", default=3)
-@click.option("--cached", is_flag=True, help="Score what has been drawn, and draw nothing.")
+@click.option("--cached", is_flag=True, help="Score only what has been drawn.")
 def main(data, only, seeds, cached):
     CACHE.mkdir(parents=True, exist_ok=True)
-    judge, rows, shown = Judge(data, CACHE / "classifier.pt"), [], []
+    judge, rows = Judge(data, CACHE / "classifier.pt"), []
+    saved = json.loads(SCORES.read_text())["rows"]
 
-    def score(model, method, evaluations, seed, images):
-        scores = {name: round(value, 3) for name, value in judge(images).items()}
-        rows.append(
-            {"model": model, "method": method, "evaluations": evaluations, "seed": seed} | scores
-        )
-        if seed == 0:
-            shown.append(images[:SHOWN])
+    def add(run, scores):
+        rows.append(run | {name: round(value, 3) for name, value in scores.items()})
 
     for seed in range(seeds):
-        score("training images", None, 0, seed, judge.training[seed * SAMPLES :][:SAMPLES])
+        run = {"model": "training images", "method": None, "evaluations": 0, "seed": seed}
+        add(run, judge(judge.training[seed * SAMPLES :][:SAMPLES]))
     for model in only or MODELS:
         source, settings = MODELS[model]
-        for (method, evaluations), seed in product(settings, range(seeds)):
-            sampler = make_sampler(source, method, evaluations, seed)
-            if not cached or cache_path(sampler).exists():
-                score(model, method, len(sampler.schedule.steps), seed, draw(sampler))
+        for setting, seed in product(settings, range(seeds)):
+            sampler, method = make_sampler(source, setting, seed), setting.method
+            run = {"model": model, "method": method + ", fp8" * setting.fp8}
+            run |= {"evaluations": len(sampler.schedule.steps), "seed": seed}
+            if cached and not cache_path(sampler).exists():
+                rows += [row for row in saved if run.items() <= row.items()]
+            else:
+                add(run, score(judge, source, setting, seed))
     summarise(rows)
     if not only:
         lines = ",\n  ".join(map(json.dumps, rows))
-        (RESULTS / "quality.json").write_text(
+        SCORES.write_text(
             f'{{"classifier accuracy": {judge.accuracy:.4f}, "rows": [\n  {lines}\n]}}\n'
         )
+        shown = [judge.training[:SHOWN]] + [
+            draw(make_sampler(source, setting, 0), SHOWN)
+            for source, settings in MODELS.values()
+            for setting in settings
+        ]
         save_grid(torch.cat(shown), PICTURES / "quality_grid.png", SHOWN)
         plot(rows)
 

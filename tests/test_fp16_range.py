@@ -63,7 +63,7 @@ def test_a_chain_repeats_in_fp32_what_overflows():
 def test_a_nan_input_is_no_overflow():
     score = ncsn_fast.accelerate(tiny(), precision="fp16", backend="torch")
     assert score(torch.full((1, 1, 8, 8), torch.nan), 0).isnan().all()
-    assert not any(engine.fp32_calls for engine in adopt(score.module).engines.values())
+    assert not any(engine.fallback_calls for engine in adopt(score.module).engines.values())
 
 
 @pytest.mark.parametrize(

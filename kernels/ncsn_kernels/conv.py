@@ -22,9 +22,10 @@ class Convolution:
     """Channel counts are multiples of 16. An even kernel has stride 2: it includes a 2x2 mean."""
 
     source: Tensor  # [N, H, W, inputs]
-    weight: Tensor  # [outputs, kernel, kernel, inputs]
+    weight: Tensor  # [outputs, kernel, kernel, inputs], with inputs a multiple of 32 in fp8
     dilation: int
     circular: bool
+    scales: Tensor | None = None  # float32 [outputs], in fp8
 
     @property
     def stride(self) -> int:
@@ -36,7 +37,7 @@ class Convolution:
 
     @property
     def step_inputs(self) -> int:
-        inputs = self.source.shape[3]
+        inputs = self.weight.shape[3]
         return min(inputs & -inputs, ROW_BYTES // self.source.itemsize)
 
     def arguments(self, tile: Tile, tma: bool) -> dict[str, Any]:
@@ -49,6 +50,7 @@ class Convolution:
         return {
             "source": source,
             "weight": weight,
+            "scales": self.scales,
             "source_height": self.source.shape[1],
             "source_width": self.source.shape[2],
             "dilation": self.dilation,
@@ -66,6 +68,7 @@ class Convolution:
 def _convolve_tile(
     number: tl.tensor,
     inputs: tl.tuple,
+    scales: tl.tensor,
     outputs: tl.tuple,
     height: tl.tensor,
     width: tl.tensor,
@@ -89,13 +92,13 @@ def _convolve_tile(
     image, _, top, left, channel = place
     source, weight, source_height, source_width, dilation = inputs
     stride: tl.constexpr = 2 - KERNEL % 2
-    steps_a_tap: tl.constexpr = INPUTS // STEP_INPUTS
+    steps_a_tap: tl.constexpr = (INPUTS + STEP_INPUTS - 1) // STEP_INPUTS
+    # Channels past the last repeat the first ones, and the epilogue drops them.
+    filters = (channel + tl.arange(0, TILE_CHANNELS)) % CHANNELS
     if not TMA:
         rows, columns = tile_pixels(top, left, TILE_ROWS, TILE_COLUMNS)
         lanes = tl.arange(0, STEP_INPUTS)[None, :]
-        # Channels past the last repeat the first ones, and the epilogue drops them.
-        filters = (channel + tl.arange(0, TILE_CHANNELS)) % CHANNELS
-        filter_at = filters[:, None] * (KERNEL * KERNEL * INPUTS) + lanes
+        filter_at = filters[:, None] * (KERNEL * KERNEL * steps_a_tap * STEP_INPUTS) + lanes
         plane = source + image.to(tl.int64) * source_height * source_width * INPUTS
 
     sums = tl.zeros([TILE_CHANNELS, TILE_ROWS * TILE_COLUMNS], tl.float32)
@@ -114,9 +117,14 @@ def _convolve_tile(
                 y_at, x_at = _wrap(y_at, source_height), _wrap(x_at, source_width)
             inside = (y_at >= 0) & (y_at < source_height) & (x_at >= 0) & (x_at < source_width)
             pixel_at = ((y_at * source_width + x_at) * INPUTS)[:, None] + lanes
-            x = tl.load(plane + lane + pixel_at, mask=inside[:, None], other=0.0)
+            exists = inside[:, None]
+            if INPUTS % STEP_INPUTS != 0:
+                exists &= lane + lanes < INPUTS
+            x = tl.load(plane + lane + pixel_at, mask=exists, other=0.0)
             w = tl.load(weight + step * STEP_INPUTS + filter_at)
         sums = tl.dot(w, x.T, sums, input_precision=PRECISION)
+    if scales is not None:
+        sums *= tl.load(scales + filters)[:, None]
     elements: tl.constexpr = TILE_CHANNELS * TILE_ROWS * TILE_COLUMNS
     finish_tile(
         sums, place, outputs, height, width, ACTIVATION, CHANNELS, TILE_CHANNELS, TILE_ROWS,
@@ -133,6 +141,7 @@ def _wrap(at: tl.tensor, size: tl.tensor) -> tl.tensor:
 def conv_kernel(
     source: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     source_height: tl.tensor,
     source_width: tl.tensor,
     dilation: tl.tensor,
@@ -170,16 +179,17 @@ def conv_kernel(
     tiles = tl.cdiv(height, TILE_ROWS) * tl.cdiv(width, TILE_COLUMNS)
     if table is None:
         _convolve_tile(
-            tl.program_id(0), inputs, outputs, height, width, INPUTS, STEP_INPUTS, KERNEL, CIRCULAR,
-            TMA, PRECISION, ACTIVATION, CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS,
+            tl.program_id(0), inputs, scales, outputs, height, width, INPUTS, STEP_INPUTS, KERNEL,
+            CIRCULAR, TMA, PRECISION, ACTIVATION, CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS,
         )  # fmt: skip
     else:
         image, own = tl.program_id(0), tiles * ((CHANNELS + TILE_CHANNELS - 1) // TILE_CHANNELS)
         number = image * own
         while number < (image + 1) * own:
             _convolve_tile(
-                number, inputs, outputs, height, width, INPUTS, STEP_INPUTS, KERNEL, CIRCULAR,
-                TMA, PRECISION, ACTIVATION, CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS,
+                number, inputs, scales, outputs, height, width, INPUTS, STEP_INPUTS, KERNEL,
+                CIRCULAR, TMA, PRECISION, ACTIVATION, CHANNELS, TILE_CHANNELS, TILE_ROWS,
+                TILE_COLUMNS,
             )  # fmt: skip
             number += 1
         tl.debug_barrier()  # the tail reads what the program's other threads have stored

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ncsn_kernels.activation import activate
+from ncsn_kernels.rounding import rounded_for
 from ncsn_kernels.statistics import store_statistics
 
 ADD_FIRST, ADD_SECOND, ACTIVATE = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
@@ -171,7 +172,7 @@ def finish_tile(
         if (flags & STORE) != 0:
             tl.store(target + base + at, y.to(target.dtype.element_ty), mask=exists)
         if (flags & STORE_ACTIVATED) != 0:
-            result = activate(y, ACTIVATION).to(activated.dtype.element_ty)
+            result = rounded_for(activated, activate(y, ACTIVATION))
             tl.store(activated + base + at, result, mask=exists)
     if (flags & STATISTICS) != 0:
         own = statistics + tile.to(tl.int64) * (3 * CHANNELS)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ncsn_kernels.prologue import Norm, norm_arguments
+from ncsn_kernels.rounding import rounded_for
 from ncsn_kernels.statistics import norm_affine
 
 SIZE, REACH, STRIP_ROWS = tl.constexpr(5), tl.constexpr(2), tl.constexpr(8)
@@ -67,7 +68,7 @@ def pool_kernel(
         centre = row - REACH
         exists = (centre >= top) & (centre < height) & (columns < width) & (channels < CHANNELS)
         out = target + base + centre * width * CHANNELS
-        tl.store(out + at, pooled.to(target.dtype.element_ty), mask=exists)
+        tl.store(out + at, rounded_for(target, pooled), mask=exists)
 
 
 def pool(

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ncsn_kernels.activation import activate
+from ncsn_kernels.rounding import rounded_for
 from ncsn_kernels.statistics import norm_affine
 
 BLOCK_ELEMENTS = 8192
@@ -54,7 +55,7 @@ def prepare_pixels(
         x = x * scale[None, :] + shift[None, :]
         if activates != 0:
             x = activate(x, ACTIVATION)
-        tl.store(target + at, x.to(target.dtype.element_ty), mask=exists)
+        tl.store(target + at, rounded_for(target, x), mask=exists)
         first += BLOCK_PIXELS
 
 

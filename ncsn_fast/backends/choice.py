@@ -67,6 +67,10 @@ def choose(device: torch.device, backend: str | None, precision: str | None) -> 
             raise ValueError(f"backend {backend!r} cannot run: {obstacle}")
         return Choice(backend, device, precision, "asked for")
     fused = "cpu" if device.type == "cpu" else "triton"
+    if precision == "fp8" and (obstacle := _unsuited(fused, device, precision) or _missing(fused)):
+        raise ValueError(
+            f"precision 'fp8' cannot run: {obstacle}. backend='torch' simulates it, slowly"
+        )
     if obstacle := _unsuited(fused, device, precision):
         return Choice("torch", device, precision, obstacle)
     if obstacle := _missing(fused):
@@ -85,9 +89,13 @@ def _unsuited(backend: str, device: torch.device, precision: str) -> str | None:
     if backend == "cuda" and precision != "fp16" and device.type == "cuda":
         return "the CUDA kernel runs in fp16 only"
     interpreted = backend == "triton" and interpreting() and device.type == "cpu"
+    if interpreted and precision == "fp8":
+        return "Triton's interpreter rounds to fp8 wrongly"
     if backend in ("triton", "cuda") and not interpreted:
         if device.type != "cuda" or torch.version.hip:
             return f"the GPU kernels need an NVIDIA GPU, and the device is {device}"
+        if precision == "fp8" and torch.cuda.get_device_capability(device) < (8, 9):
+            return "fp8 needs an Ada or Hopper card, or a later one"
         if torch.cuda.get_device_capability(device) < (8, 0):
             return "the GPU kernels need an Ampere card or a later one"
     return None

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ncsn_fast.backends import fp8
 from ncsn_fast.network.norm import norm_table
 from ncsn_fast.plan.operations import Conv, Plan
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
+# Of the stored feature maps. Each precision falls back on the one after it.
+DTYPES = {"fp8": torch.float16, "fp16": torch.float16, "fp32": torch.float32}
 Action = Callable[[], None]
 
 
@@ -47,11 +49,17 @@ class Layer:
     weight: Tensor
     bias: Tensor  # float32; zeros where the convolution has none
     norm: Tensor | None  # float32 [levels or 1, 3, C]: gamma, alpha, beta
+    scales: Tensor | None = None  # float32 [outputs], for a layer in fp8
+
+    def in_fp8(self) -> "Layer":
+        """The weights stay float32, with values that e4m3 holds exactly."""
+        weight, scales = fp8.round_weights(self.weight)
+        return Layer(weight.float(), self.bias, self.norm, scales)
 
 
 class Backend(ABC):
     def __init__(self, device: torch.device, precision: str) -> None:
-        self.device, self.dtype = device, DTYPES[precision]
+        self.device, self.precision, self.dtype = device, precision, DTYPES[precision]
         self.layers: dict[str, Layer] = {}
 
     def load(self, plan: Plan, weights: Mapping[str, Tensor]) -> None:
@@ -63,6 +71,8 @@ class Backend(ABC):
             plain = Layer(
                 self._own(weight), self._own(bias), norm if norm is None else self._own(norm)
             )
+            if self.precision == "fp8" and fp8.takes_fp8(conv, plan):
+                plain = plain.in_fp8()
             packed = self.pack(conv, plain, is_first=conv is plan.operations[0])
             held = self.layers.setdefault(conv.name, packed)
             for name, tensor in vars(packed).items():
@@ -100,6 +110,11 @@ class Backend(ABC):
     def capture(self, action: Action) -> Action:
         """The same action, as cheap to repeat as the device allows. It may be run meanwhile."""
         return action
+
+
+def fallbacks(precision: str) -> list[str]:
+    """This precision, then those to try when a value leaves its range."""
+    return list(DTYPES)[list(DTYPES).index(precision) :]
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -1,10 +1,12 @@
 """The `torch` back end: the executable definition of each operation, and the portable path."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ncsn_fast.backends import philox
+from ncsn_fast.backends import fp8, philox
 from ncsn_fast.backends.interface import Action, Backend, ChainState, Layer
 from ncsn_fast.network.blocks import make_activation
 from ncsn_fast.network.norm import instance_norm_plus
@@ -16,6 +18,8 @@ GPU_CHUNK_ELEMENTS = 2**25
 
 def convolve(x: Tensor, weight: Tensor, padding: int, dilation: int, stride: int = 1) -> Tensor:
     """`F.conv2d`, with cuDNN's choices made for this call: timed, repeatable, and never TF32."""
+    if x.is_cpu and x.dtype == torch.float16:  # most CPUs lack fp16, and torch emulates it slowly
+        return convolve(x.float(), weight.float(), padding, dilation, stride).half()
     return torch._convolution(  # type: ignore[no-any-return]
         *(x, weight, None, [stride] * 2, [padding] * 2, [dilation] * 2, False, [0, 0], 1),
         benchmark=True,
@@ -40,10 +44,14 @@ def run_conv(
     conv: Conv, layer: Layer, activation: str, x: Tensor, residuals: list[Tensor]
 ) -> Tensor:
     """All that follows the prologue."""
+    if layer.scales is not None:
+        x = fp8.round_inputs(x)
     x, padding = x.to(layer.weight.dtype), conv.dilation * (conv.kernel // 2)
     if conv.circular:
         x, padding = F.pad(x, [padding] * 4, mode="circular"), 0
     y = convolve(x, layer.weight, padding, conv.dilation).float()
+    if layer.scales is not None:
+        y *= layer.scales[:, None, None]
     if conv.halve:
         y = F.avg_pool2d(y, 2)
     for term in (layer.bias[:, None, None], *residuals):
@@ -61,9 +69,10 @@ def run_resize(resize: Resize, x: Tensor) -> Tensor:
 class TorchBackend(Backend):
     def pack(self, conv: Conv, plain: Layer, is_first: bool) -> Layer:
         # The noise at the lowest sigma is only 20 fp16 steps of a pixel, so the input stays fp32.
-        dtype = torch.float32 if is_first else self.dtype
+        # Sums of fp8 products, before their scales, would overflow fp16.
+        dtype = torch.float32 if is_first or plain.scales is not None else self.dtype
         weight = plain.weight.to(dtype, memory_format=torch.channels_last)
-        return Layer(weight, plain.bias, plain.norm)
+        return replace(plain, weight=weight)
 
     def bind(self, plan: Plan, x: Tensor, labels: Tensor, output: Tensor) -> tuple[Action, int]:
         def run() -> None:

@@ -65,7 +65,7 @@ model_options = together(
     switch("divide-by-sigma", "Whether the network divides its output by sigma."),
 )
 engine_options = together(
-    click.option("--precision", help="fp32 or fp16. Default: fp16 on a GPU."),
+    click.option("--precision", help="fp32, fp16 or fp8. Default: fp16 on a GPU."),
     click.option("--backend", help="triton, cuda, cpu or torch. Default: the fastest."),
     device_option,
 )

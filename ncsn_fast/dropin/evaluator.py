@@ -1,16 +1,16 @@
-"""One evaluation of the network on any batch, with current weights and safe from fp16's range."""
+"""One evaluation of the network on any batch, with current weights and safe from overflow."""
 
 from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
-from ncsn_fast.backends.interface import Backend
+from ncsn_fast.backends.interface import Backend, fallbacks
 from ncsn_fast.engine.chunks import in_chunks
 from ncsn_fast.engine.engine import Engine, plain_mode
 from ncsn_fast.plan.operations import Plan
 
-FP32_CALLS = 16  # then fp16 gets another try: its range depends on the noise level
+FALLBACK_CALLS = 16  # then the chosen precision gets another try, as the noise level may be lower
 # In an image whose mean is this many deviations, fp16's rounding would be much of the signal.
 FLAT_RATIO = 256
 
@@ -43,20 +43,22 @@ def evaluate_network(engine: Engine, x: Tensor, labels: Tensor) -> Tensor:
     """A new contiguous float32 tensor, not yet divided by sigma."""
     with plain_mode(x.device):
         if is_capturing(x):  # nothing can be read back, so the checks below cannot be made
-            return _run(engine, x, labels, capturing=True)
-        engine.fp32_calls = max(0, engine.fp32_calls - 1)
+            return _run(engine, engine.precision, x, labels, capturing=True)
+        engine.fallback_calls = max(0, engine.fallback_calls - 1)
+        if not engine.fallback_calls:
+            engine.precision = engine.choice.precision
         while True:
             # Checking afterwards lets a GPU work while the host looks at the weights.
-            generation, in_fp16 = engine.generation, _precision(engine) == "fp16"
-            output = _run(engine, x, labels, capturing=False)
+            generation, precision = engine.generation, engine.precision
+            output = _run(engine, precision, x, labels, capturing=False)
             if engine.refresh() != generation:
                 continue
-            if not in_fp16 or _fp16_sufficed(x, output) or not x.isfinite().all():
+            if precision == "fp32" or _precision_sufficed(x, output) or not x.isfinite().all():
                 return output
-            engine.fp32_calls = FP32_CALLS
+            engine.precision, engine.fallback_calls = fallbacks(precision)[1], FALLBACK_CALLS
 
 
-def _fp16_sufficed(x: Tensor, output: Tensor) -> bool:
+def _precision_sufficed(x: Tensor, output: Tensor) -> bool:
     """An overflow anywhere reaches the output as NaN."""
     if len(x) == 0:
         return True
@@ -65,12 +67,8 @@ def _fp16_sufficed(x: Tensor, output: Tensor) -> bool:
     return bool(output.sum().isfinite() & ~is_flat.any())
 
 
-def _precision(engine: Engine) -> str:
-    return "fp32" if engine.fp32_calls else engine.choice.precision
-
-
-def _run(engine: Engine, x: Tensor, labels: Tensor, capturing: bool) -> Tensor:
-    plan, precision = engine.plan(tuple(x.shape[1:])), _precision(engine)
+def _run(engine: Engine, precision: str, x: Tensor, labels: Tensor, capturing: bool) -> Tensor:
+    plan = engine.plan(tuple(x.shape[1:]))
     backend = engine.backend(plan, precision)
     output = torch.empty(x.shape, dtype=torch.float32, device=x.device)
     labels = labels.expand(len(x))

@@ -36,7 +36,8 @@ class Engine:
         self.architecture, self.choice = architecture, choice
         self.pool = Pool()
         self.generation = 0  # counts the reloads of the weights
-        self.fp32_calls = 0  # how many more calls skip fp16, after it has failed
+        self.precision = choice.precision  # or its fallback, for `fallback_calls` more calls
+        self.fallback_calls = 0
         self.pinned: dict[Hashable, Any] = {}  # buffers that a user's own CUDA graph points into
         self._watch = WeightWatch(module)
         self._backends: dict[str, tuple[Backend, Plan]] = {}

@@ -1,5 +1,6 @@
 """Run a batch of chains through a schedule, a level at a time."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ncsn_fast.backends.interface import fallbacks
 from ncsn_fast.engine.engine import plain_mode
 from ncsn_fast.sampling.schedule import Schedule
 from ncsn_fast.sampling.steppers import NetworkSource, Source, Stepper
@@ -49,13 +51,15 @@ class Chain:
         bound = torch.finfo(torch.float32).max
         if is_network:
             bound = RUNAWAY_FACTOR * (1 + self.schedule.sigmas[0] + x.abs().max().item())
-        # A level that leaves fp16's range is run again in fp32, from the same state and noise.
-        precisions = dict.fromkeys([choice.precision, "fp32"] if is_network else ["fp32"])
+        # A level that leaves a precision's range is run again in the next, from the same state and
+        # noise. That precision is then passed over until sigma has halved.
+        retry_below = dict.fromkeys(fallbacks(choice.precision if is_network else "fp32"), math.inf)
         with plain_mode(choice.device), ExitStack() as leases:
             steppers: dict[str, Stepper] = {}
             x = x.to(choice.device)
             for segment in self.segments:
-                for precision in precisions:
+                sigma = self.schedule.sigmas[self.schedule.steps[segment[0]].level]
+                for precision in [name for name, limit in retry_below.items() if sigma < limit]:
                     if precision not in steppers:
                         lease = self.source.stepper(len(x), known is not None, precision)
                         steppers[precision] = self._ready(
@@ -64,6 +68,7 @@ class Chain:
                     state = self._take_steps(steppers[precision], x, segment, advance)
                     if _read(state.abs().max()) <= bound:  # false for NaN
                         break
+                    retry_below[precision] = sigma / 2
                     advance(-len(segment))
                 else:
                     raise FloatingPointError(self._divergence(segment))

@@ -25,7 +25,7 @@ KERNELS = {
     "prologue",
     "resize",
 }
-TENSOR_CORES = {90: "HGMMA", 100: "UTCHMMA"}
+TENSOR_CORES = {90: "{}GMMA", 100: "UTC{}MMA"}  # with H for fp16, and Q for fp8
 CIFAR = Architecture(3, 128, norm_levels=10)
 LIDAR = Architecture(2, 128, circular_convs=circular_convs(Architecture(2, 128), "circular"))
 SITES = [  # every candidate of these layers; the first two carry the headline
@@ -34,24 +34,29 @@ SITES = [  # every candidate of these layers; the first two carry the headline
     (CIFAR, (250, 3, 32, 32), "fp32", ["refine4.output_convs.3_2_conv"]),
     (LIDAR, (8, 2, 64, 1024), "fp16", ["res4.1.conv2"]),
     (Architecture(1, 24), (7, 1, 28, 28), "fp16", ["end_conv"]),
+    (CIFAR, (250, 3, 32, 32), "fp8", ["res2.1.conv1"]),
+    (Architecture(1, 24), (7, 1, 28, 28), "fp8", ["refine2.output_convs.1_1_conv"]),
 ]
 
 
-def check_main_loop(code, card, candidate, hot):
+def check_main_loop(code, card, candidate, hot, precision):
     loop = "\n".join(code.main_loop() or ([] if hot else code.instructions.values()))  # unrolled
     assert "MMA" in loop, "no tensor cores"
     assert ("UTMALDG" if candidate.tma else "LDGSTS") in loop, "no asynchronous loads"
     assert not re.search(r"\b(LDL|STL)\b", loop), "spills in the main loop"
     if hot:
-        assert TENSOR_CORES.get(card.capability, "HMMA") in loop
+        letter = "Q" if precision == "fp8" else "H"
+        assert TENSOR_CORES.get(card.capability, "{}MMA").format(letter) in loop
         assert code.spilled_bytes == 0, f"{code.spilled_bytes} bytes of spills"
-        assert not re.search(r"HGMMA\S* R\d+, R\d+", loop), "an operand goes through registers"
+        assert not re.search(r"GMMA\S* R\d+, R\d+", loop), "an operand goes through registers"
         assert not re.search(r"DEPBAR.LE (gsb0|SB0), 0x0", loop), "a full wait in the main loop"
 
 
 def check(card):
     with compiling_for(card) as kernels:
         for architecture, shape, precision, names in SITES:
+            if precision == "fp8" and card.capability < 89:
+                continue
             binding, output = meta_binding(architecture, shape, precision)
             for index, op in enumerate(binding.plan.operations):
                 site = binding.site(index) if op.name in names else None
@@ -60,8 +65,9 @@ def check(card):
                     launches, start = launches_for(site, candidate, card)[0], len(kernels)
                     run_all(launches)
                     if candidate != CUDNN:
-                        hot = architecture == CIFAR and precision == "fp16"
-                        check_main_loop(MachineCode(kernels[start]), card, candidate, hot)
+                        hot = architecture == CIFAR and precision != "fp32"
+                        code = MachineCode(kernels[start])
+                        check_main_loop(code, card, candidate, hot, precision)
         for architecture in (CIFAR, Architecture(3, 128)):
             binding, output = meta_binding(architecture, (250, 3, 32, 32))
             run_all(binding.launches(output, card, lambda site, card: CUDNN))

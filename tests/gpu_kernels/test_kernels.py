@@ -1,6 +1,5 @@
 """Each kernel against the torch back end: on the GPU if there is one, else interpreted."""
 
-import math
 import random
 from dataclasses import replace
 
@@ -8,25 +7,27 @@ import pytest
 import torch
 
 import ncsn_fast
-from ncsn_fast.backends.gpu import backend, binding, candidates
+from ncsn_fast.backends.gpu import candidates
 from ncsn_fast.backends.gpu.backend import TritonBackend
-from ncsn_fast.backends.gpu.candidates import Card
-from ncsn_fast.backends.gpu.trial import Trial
 from ncsn_fast.backends.portable import TorchBackend
 from ncsn_fast.engine.engine import adopt
 from ncsn_fast.network.architecture import ACTIVATIONS
 from ncsn_fast.plan.operations import Conv, Plan, Resize, Value
 from ncsn_kernels.epilogue import Epilogue, Tile, finish
 from ncsn_kernels.statistics import merge, new_statistics
-from tests.goldens import SCORES, TRAINED, error, reference, synthetic_weight
+from tests.goldens import SCORES, TRAINED, error, reference
+from tests.gpu_kernels.rig import (
+    CANDIDATES,
+    CARD,
+    GUARD,
+    SMALL_WHOLE_IMAGE,
+    evaluate,
+    force,
+    trials,
+    weights_of,
+)
 from tests.helpers import GPU_OR_CPU as DEVICE
 
-GUARD = 256
-CARD = Card.of(DEVICE)
-POINTERS = [candidates.MEDIUM, candidates.SMALL, candidates.TINY, candidates.CUDNN]
-ROOMY = [candidates.LARGE, candidates.WHOLE_IMAGE] * (CARD.shared_bytes > 2**17)
-TMA = [c._replace(tma=True) for c in [*POINTERS[:3], *ROOMY] if CARD.has_tma]
-SMALL_WHOLE_IMAGE = candidates.SMALL._replace(design="whole image")
 FULL_SIZE = ("ncsn_cifar", "ncsnv2_cifar", "ncsn_mnist")
 
 
@@ -51,52 +52,11 @@ def every_operation(seed, channels, height, width):
         Resize("up", i, up),
         Conv("out", up, out),
     )
-    plan, weights = Plan(operations, pick.choice(ACTIVATIONS), centre_input=True), {}
-    for conv in plan.convs:
-        inputs, outputs = conv.source.channels, conv.target.channels
-        shapes = {
-            f"{conv.name}.weight": (outputs, inputs, conv.kernel, conv.kernel),
-            f"{conv.name}.bias": (outputs,),
-            f"{conv.norm}.embed.weight": (3, 3 * inputs),
-        }
-        weights |= {key: synthetic_weight(key, shape) for key, shape in shapes.items()}
-    return plan, weights
+    plan = Plan(operations, pick.choice(ACTIVATIONS), centre_input=True)
+    return plan, weights_of(plan)
 
 
-def evaluate(engine, plan, weights, x):
-    engine.load(plan, weights)
-    program = engine.program(plan, len(x))
-    program.x.copy_(x)
-    program.labels.copy_((torch.arange(len(x)) + 1) % 3)
-    program.run()
-    return program
-
-
-@pytest.fixture
-def guard_bands(monkeypatch):
-    """Buffers start as NaN, between bands of NaN, which a stray read or write gives away."""
-    whole = []
-
-    def allocate(shape, dtype, device):
-        whole.append(
-            torch.full([math.prod(shape) + 2 * GUARD], math.nan, dtype=dtype, device=device)
-        )
-        return whole[-1][GUARD:-GUARD].view(shape)
-
-    monkeypatch.setattr(binding, "allocate", allocate)
-    return whole
-
-
-def force(monkeypatch, candidate):
-    def choose(site, card):
-        if candidate.design == "cudnn" and site.convolution.circular:
-            return candidates.SMALL
-        return candidate._replace(tma=candidate.tma and site.suits_tma)
-
-    monkeypatch.setattr(backend, "best_candidate", choose)
-
-
-@pytest.mark.parametrize("candidate", [*POINTERS, SMALL_WHOLE_IMAGE, *ROOMY, *TMA], ids=str)
+@pytest.mark.parametrize("candidate", CANDIDATES, ids=str)
 @pytest.mark.parametrize(("seed", "channels", "height", "width"), [(0, 64, 17, 19), (1, 24, 9, 5)])
 def test_every_candidate(candidate, seed, channels, height, width, guard_bands, monkeypatch):
     force(monkeypatch, candidate)
@@ -132,7 +92,7 @@ def test_goldens_in_fp16(name):
     model, case = reference(name)
     score = ncsn_fast.accelerate(model, backend="triton", precision="fp16")
     assert error(score(case["x"].to(DEVICE), case["labels"]), case["score"]) < 5e-3
-    assert not any(engine.fp32_calls for engine in adopt(score.module).engines.values())
+    assert not any(engine.fallback_calls for engine in adopt(score.module).engines.values())
 
 
 def test_statistics_of_a_plane_with_mean_100_and_deviation_a_tenth():
@@ -151,15 +111,9 @@ def test_statistics_of_a_plane_with_mean_100_and_deviation_a_tenth():
 
 
 def test_the_trial_passes_right_candidates_and_catches_a_wrong_one():
-    plan, weights = every_operation(0, 24, 9, 7)
-    engine = TritonBackend(DEVICE, "fp16")
-    engine.load(plan, weights)
-    x = torch.zeros(3, 3, 9, 7, device=DEVICE)
-    bound = binding.Binding(plan, engine.layers, x, x.new_zeros(3, dtype=torch.int32), engine.dtype)
-    for index, op in enumerate(plan.operations):
-        if isinstance(op, Conv):
-            trial = Trial(bound.site(index), CARD)
-            assert all(map(trial.is_right, candidates.candidates_for(trial.site, CARD))), op.name
+    for trial in trials(*every_operation(0, 24, 9, 7), "fp16").values():
+        found = candidates.candidates_for(trial.site, CARD)
+        assert all(map(trial.is_right, found)), trial.site.conv.name
     misplaced = replace(trial.site.convolution, dilation=2)
     trial.site = replace(trial.site, convolution=misplaced)
     assert not trial.is_right(candidates.SMALL)

@@ -50,8 +50,8 @@ class Binding:
         self.bytes = sum(tensor.nbytes for tensor in (*self.maps.values(), *scratch))
         self.prepared: dict[Conv, Tensor] = {}
         for conv, flat in zip(filter(self.needs_scratch, plan.convs), cycle(scratch), strict=False):
-            source = self.maps[conv.source]
-            self.prepared[conv] = flat[: source.numel()].view(source.shape)
+            source, operands = self.maps[conv.source], flat.view(layers[conv.name].weight.dtype)
+            self.prepared[conv] = operands[: source.numel()].view(source.shape)
         self.statistics: dict[Value, Tensor | None] = {}
         self.served: set[Conv] = set()  # those whose prologue an earlier convolution runs
 
@@ -92,7 +92,7 @@ class Binding:
         )
         return Site(
             conv,
-            Convolution(source, layer.weight, conv.dilation, conv.circular),
+            Convolution(source, layer.weight, conv.dilation, conv.circular, layer.scales),
             epilogue,
             None
             if reader is None

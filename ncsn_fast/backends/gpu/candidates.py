@@ -78,13 +78,13 @@ CUDNN = Candidate("cudnn", 64, 128, 8)
 def candidates_for(site: Site, card: Card) -> list[Candidate]:
     """The likeliest first. Each costs a compilation, so those that cannot win are left out."""
     target, follower = site.epilogue.target, site.follower
-    in_fp16 = site.convolution.source.dtype == torch.float16
+    in_fp32 = site.convolution.source.dtype == torch.float32
 
     def fill(candidate: Candidate) -> float:
         return candidate.tile(site, card).programs(target) / card.multiprocessors
 
     roomy = card.shared_bytes > 2**17
-    big = [SMALL] if not in_fp16 else [LARGE, MEDIUM] if roomy else [MEDIUM]
+    big = [SMALL] if in_fp32 else [LARGE, MEDIUM] if roomy else [MEDIUM]
     chosen = [candidate for candidate in big if fill(candidate) >= 0.5]
     if fill(big[-1]) < 2:
         chosen += [SMALL, TINY] if fill(SMALL) < 1 else [SMALL]
@@ -98,7 +98,7 @@ def candidates_for(site: Site, card: Card) -> list[Candidate]:
         chosen.append(whole)
     if card.has_tma and site.suits_tma:
         chosen = [candidate._replace(tma=True) for candidate in chosen]
-    if not site.convolution.circular:
+    if site.suits_cudnn:
         chosen.append(CUDNN)
     distinct = {(c.design, c.tile(site, card)): c for c in reversed(chosen)}
     return [candidate for candidate in dict.fromkeys(chosen) if candidate in distinct.values()]

@@ -6,13 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ncsn_fast.backends.fp8 import E4M3
 from ncsn_fast.backends.interface import Layer, pad_to, round_up
 from ncsn_fast.plan.operations import Conv
 from ncsn_kernels.conv import Convolution
 from ncsn_kernels.epilogue import Epilogue
 from ncsn_kernels.prologue import Norm
 
-CHANNEL_MULTIPLE = 16  # the least that a tensor core multiplies over
+CHANNEL_MULTIPLE = 16  # the least that a tensor core multiplies over, and twice that in fp8
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,12 @@ class Site:
         In fp32 and in narrow layers they pass through registers, as in triton#9433's race.
         """
         convolution = self.convolution
-        direct = convolution.source.dtype == torch.float16 and len(convolution.weight) > 32
+        direct = convolution.source.dtype != torch.float32 and len(convolution.weight) > 32
         return direct and convolution.stride == 1 and not convolution.circular
+
+    @property
+    def suits_cudnn(self) -> bool:
+        return not self.convolution.circular and self.convolution.scales is None
 
 
 def padded(channels: int) -> int:
@@ -54,9 +59,12 @@ def pack_layer(conv: Conv, plain: Layer, dtype: torch.dtype, split_input: bool) 
     if split_input:
         weight = weight.repeat(1, 2, 1, 1)
     outputs, inputs, size, _ = weight.shape
-    weight = pad_to(weight.permute(0, 2, 3, 1), padded(outputs), size, size, padded(inputs))
+    in_fp8 = plain.scales is not None
+    row = round_up(inputs, CHANNEL_MULTIPLE * (2 if in_fp8 else 1))
+    weight = pad_to(weight.permute(0, 2, 3, 1), padded(outputs), size, size, row)
     return Layer(
-        weight.to(dtype).contiguous(),
+        weight.contiguous().to(E4M3 if in_fp8 else dtype),
         pad_to(plain.bias, padded(outputs)),
         None if plain.norm is None else pad_to(plain.norm, padded(inputs)),
+        None if plain.scales is None else pad_to(plain.scales, padded(outputs)),
     )

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ncsn_fast.backends.fp8 import E4M3
 from ncsn_fast.backends.gpu.candidates import Candidate, Card
 from ncsn_fast.backends.gpu.graphs import time_launches
 from ncsn_fast.backends.gpu.launches import launches_for, run_all
@@ -13,7 +14,9 @@ from ncsn_fast.backends.gpu.site import Site, pack_layer
 from ncsn_fast.backends.interface import Layer, pad_to
 from ncsn_fast.backends.portable import run_conv, run_prologue
 
-TOLERANCES = {torch.float16: 2e-3, torch.float32: 5e-5}  # relative L2 error of an image
+# Relative L2 errors of an image, by the operands' format. Hopper sums fp8 with fewer bits.
+TOLERANCES = {E4M3: 1e-2, torch.float16: 2e-3, torch.float32: 5e-5}
+STORED_IN_FP8 = 4e-2  # the rounding alone is 2.7%
 REPEATS = 3
 
 
@@ -29,6 +32,8 @@ class Trial:
 
         weight = self._normal(outputs, inputs, conv.kernel, conv.kernel)
         plain = Layer(weight / math.sqrt(weight[0].numel()), self._normal(outputs), None)
+        if self.dtype == E4M3:
+            plain = plain.in_fp8()
         layer = pack_layer(conv, plain, self.dtype, split_input=False)
         source = self._feature_map(source, inputs)
         residuals = tuple(self._feature_map(held, outputs) for held in like.epilogue.residuals)
@@ -55,10 +60,10 @@ class Trial:
                 self.expected,
                 labels[self.checked],
             )
-        weight = pad_to(layer.weight, source.shape[3])
+        weight = pad_to(layer.weight, like.convolution.weight.shape[3])
         self.site = Site(
             conv,
-            replace(like.convolution, source=source, weight=weight),
+            replace(like.convolution, source=source, weight=weight, scales=layer.scales),
             replace(like.epilogue, bias=layer.bias, residuals=residuals, target=target),
             follower,
         )
@@ -67,13 +72,15 @@ class Trial:
         return torch.randn(shape, generator=self.generator, dtype=dtype, device=self.device)
 
     def _feature_map(self, like: Tensor, channels: int) -> Tensor:
-        return pad_to(self._normal(*like.shape[:3], channels, dtype=like.dtype), like.shape[3])
+        values = self._normal(*like.shape[:3], channels, dtype=_widened(like.dtype))
+        return pad_to(values, like.shape[3]).to(like.dtype)
 
     def _planes(self, feature_map: Tensor, channels: int) -> Tensor:
-        return feature_map[self.checked, :, :, :channels].permute(0, 3, 1, 2).float()
+        images = torch.stack([feature_map[image].float() for image in self.checked])
+        return images[..., :channels].permute(0, 3, 1, 2)
 
-    def error(self, candidate: Candidate) -> float:
-        """The largest against the torch back end, among all that the candidate writes."""
+    def is_right(self, candidate: Candidate) -> bool:
+        """Whether all that the candidate writes agrees with the torch back end, and repeats."""
         site, channels = self.site, self.site.conv.target.channels
         written = [(site.epilogue.target, self.expected)] if site.epilogue.stores else []
         if site.follower:
@@ -81,25 +88,38 @@ class Trial:
         for tensor, _ in written:
             tensor.fill_(math.nan)
         launches, statistics = launches_for(site, candidate, self.card)
-        run_all(launches)
-        if not all(tensor.isfinite().all() for tensor, _ in written):
-            return math.inf
-        first = [tensor.clone() for tensor, _ in written]
-        for _ in range(REPEATS if self.device.type == "cuda" else 0):  # a race makes results move
-            run_all(launches)
-            if not all(map(torch.equal, first, (tensor for tensor, _ in written))):
-                return math.inf
-        pairs = [(self._planes(tensor, channels), expected) for tensor, expected in written]
-        if statistics is not None:
-            count, mean, squares = statistics[self.checked, ..., :channels].unbind(2)
-            sums = [(count * mean).sum(1), (squares + count * mean**2).sum(1)]
-            wanted = [self.expected.sum((2, 3)), self.expected.square().sum((2, 3))]
-            pairs.append((torch.stack(sums, 1), torch.stack(wanted, 1)))
-        errors = [(a - b).flatten(1).norm(dim=1) / b.flatten(1).norm(dim=1) for a, b in pairs]
-        return torch.cat(errors).nan_to_num(math.inf, math.inf).max().item()
 
-    def is_right(self, candidate: Candidate) -> bool:
-        return self.error(candidate) < TOLERANCES[self.dtype]
+        def results() -> list[Tensor]:
+            run_all(launches)
+            return [tensor.to(_widened(tensor.dtype), copy=True) for tensor, _ in written]
+
+        first = results()
+        if not all(tensor.isfinite().all() for tensor in first):
+            return False
+        for _ in range(REPEATS if self.device.type == "cuda" else 0):  # a race makes results move
+            if not all(map(torch.equal, first, results())):
+                return False
+        tolerance = TOLERANCES[self.dtype]
+        for tensor, expected in written:
+            allowed = STORED_IN_FP8 if tensor.dtype == E4M3 else tolerance
+            if not _agree(self._planes(tensor, channels), expected, allowed):
+                return False
+        if statistics is None:
+            return True
+        count, mean, squares = statistics[self.checked, ..., :channels].unbind(2)
+        sums = [(count * mean).sum(1), (squares + count * mean**2).sum(1)]
+        wanted = [self.expected.sum((2, 3)), self.expected.square().sum((2, 3))]
+        return _agree(torch.stack(sums, 1), torch.stack(wanted, 1), tolerance)
 
     def seconds(self, candidate: Candidate) -> float:
         return time_launches(launches_for(self.site, candidate, self.card)[0], self.device)
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    """torch has few operations on fp8."""
+    return torch.float16 if dtype == E4M3 else dtype
+
+
+def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    errors = (found - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
+    return bool((errors < tolerance).all())

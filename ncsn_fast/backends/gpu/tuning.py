@@ -12,6 +12,7 @@ import torch
 import triton
 
 import ncsn_kernels
+from ncsn_fast.backends.fp8 import E4M3
 from ncsn_fast.backends.gpu.candidates import Candidate, Card, candidates_for
 from ncsn_fast.backends.gpu.graphs import capture_lock
 from ncsn_fast.backends.gpu.site import Site
@@ -28,6 +29,7 @@ def describe(site: Site) -> str:
         f"{conv.source.channels}x{conv.source.height}x{conv.source.width}": True,
         f"to {conv.target.channels}, {conv.kernel}x{conv.kernel}": True,
         f"dilation {conv.dilation}": conv.dilation > 1,
+        "fp8": site.convolution.scales is not None,
         "circular": conv.circular,
         "halved": conv.halve,
         f"+{len(conv.residuals)}": conv.residuals,
@@ -36,6 +38,7 @@ def describe(site: Site) -> str:
         "unstored": not site.epilogue.stores,
         "then norm": follower and follower.norm,
         f"then {site.epilogue.activation}": follower and follower.activates,
+        "for fp8": follower and follower.prepared.dtype == E4M3,
     }
     return " ".join(text for text, applies in parts.items() if applies)
 

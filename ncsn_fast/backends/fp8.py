@@ -1,0 +1,30 @@
+"""What `precision="fp8"` rounds to e4m3. All else is as in fp16."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ncsn_fast.plan.operations import Conv, Plan
+
+E4M3 = torch.float8_e4m3fn
+LARGEST = torch.finfo(E4M3).max
+
+
+def takes_fp8(conv: Conv, plan: Plan) -> bool:
+    """The layers at full resolution carry the noise itself, and fp8 would blur it.
+
+    A layer with no prologue reads the fp16 residual stream as it is stored.
+    """
+    return conv.source.pixels < plan.input.pixels and conv.has_prologue and not conv.halve
+
+
+def round_inputs(x: Tensor) -> Tensor:
+    """Values out of range become NaN, which reaches the output and is noticed there."""
+    return x.masked_fill(x.abs() > LARGEST, math.nan).to(E4M3)
+
+
+def round_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """e4m3 weights [outputs, ...], and a float32 scale for each output."""
+    scales = weight.abs().amax((1, 2, 3)).clamp(min=torch.finfo(torch.float32).eps) / LARGEST
+    return (weight / scales[:, None, None, None]).to(E4M3), scales

@@ -1,0 +1,61 @@
+"""Run a short plan on the Triton kernels, by a chosen candidate."""
+
+import torch
+
+from ncsn_fast.backends.gpu import backend, binding, candidates
+from ncsn_fast.backends.gpu.candidates import Card
+from ncsn_fast.backends.gpu.trial import Trial
+from tests.goldens import synthetic_weight
+from tests.helpers import GPU_OR_CPU as DEVICE
+
+GUARD = 256
+CARD = Card.of(DEVICE)
+POINTERS = [candidates.MEDIUM, candidates.SMALL, candidates.TINY, candidates.CUDNN]
+ROOMY = [candidates.LARGE, candidates.WHOLE_IMAGE] * (CARD.shared_bytes > 2**17)
+TMA = [c._replace(tma=True) for c in [*POINTERS[:3], *ROOMY] if CARD.has_tma]
+SMALL_WHOLE_IMAGE = candidates.SMALL._replace(design="whole image")
+CANDIDATES = [*POINTERS, SMALL_WHOLE_IMAGE, *ROOMY, *TMA]
+
+
+def weights_of(plan):
+    weights = {}
+    for conv in plan.convs:
+        inputs, outputs = conv.source.channels, conv.target.channels
+        shapes = {
+            f"{conv.name}.weight": (outputs, inputs, conv.kernel, conv.kernel),
+            f"{conv.name}.bias": (outputs,),
+            f"{conv.norm}.embed.weight": (3, 3 * inputs),
+        }
+        weights |= {key: synthetic_weight(key, shape) for key, shape in shapes.items()}
+    return weights
+
+
+def evaluate(engine, plan, weights, x):
+    engine.load(plan, weights)
+    program = engine.program(plan, len(x))
+    program.x.copy_(x)
+    program.labels.copy_((torch.arange(len(x)) + 1) % 3)
+    program.run()
+    return program
+
+
+def suited(candidate, site):
+    if candidate.design == "cudnn" and not site.suits_cudnn:
+        return candidates.SMALL
+    return candidate._replace(tma=candidate.tma and site.suits_tma)
+
+
+def force(monkeypatch, candidate):
+    monkeypatch.setattr(backend, "best_candidate", lambda site, card: suited(candidate, site))
+
+
+def trials(plan, weights, precision, names=None):
+    engine = backend.TritonBackend(DEVICE, precision)
+    engine.load(plan, weights)
+    x = torch.zeros(3, *plan.input[1:], device=DEVICE)
+    bound = binding.Binding(plan, engine.layers, x, x.new_zeros(3, dtype=torch.int32), engine.dtype)
+    return {
+        op.name: Trial(bound.site(index), CARD)
+        for index, op in enumerate(plan.operations)
+        if op.name in (names or engine.layers)
+    }
