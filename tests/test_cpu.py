@@ -45,14 +45,18 @@ def test_any_network_on_any_number_of_threads(seed, threads):
 
 
 @pytest.mark.usefixtures("_each_instruction_set")
-@pytest.mark.parametrize(("batch", "width", "side"), [(1, 80, 18), (3, 72, 20), (37, 20, 9)])
+@pytest.mark.parametrize(
+    ("batch", "width", "side"), [(1, 80, 18), (1, 24, 28), (3, 72, 20), (37, 20, 9)]
+)
 @torch.no_grad()
 def test_threads_share_layers_or_take_groups(batch, width, side, threads):
     model, x = tiny(width=width, conditional=True), torch.rand(batch, 1, side, side)
     score, expected = ncsn_fast.accelerate(model, backend="cpu"), model(x, 1)
+    alone = score(x, 1)
+    assert error(alone, expected) < 1e-4
     for count in (2, 5):
         threads(count)
-        assert error(score(x, 1), expected) < 1e-4
+        assert torch.equal(score(x, 1), alone)
 
 
 @pytest.mark.usefixtures("_each_instruction_set")

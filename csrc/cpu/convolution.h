@@ -11,7 +11,6 @@ namespace {
 
 // With fewer tiles than this each, threads would spend their time on the same weights.
 constexpr int kFewestOwnTiles = 32;
-constexpr Index kCachedWeightFloats = 1 << 16;
 
 // Patches are numbered through all of a group's images.
 struct Block {
@@ -56,10 +55,9 @@ void multiply_block(const Operation& op, int tiles, const Vec* inputs, Vec* outp
     }
     for (int panel = 0; panel < panels; ++panel, ++item) {
       if (item < begin || item >= end) continue;
-      multiply(
-          {reinterpret_cast<const float*>(inputs), vectors(op.weights) + item * panel_vectors,
-           outputs + Index(panel) * op.panel_blocks * tiles, op.source.channels, tiles, nullptr},
-          op.panel_blocks);
+      multiply({reinterpret_cast<const float*>(inputs), vectors(op.weights) + item * panel_vectors,
+                outputs + Index(panel) * op.panel_blocks * tiles, op.source.channels, tiles},
+               op.panel_blocks);
     }
   }
 }
@@ -109,10 +107,8 @@ void convolve_patches(const Operation& op, const Group& group, Index first, Inde
 
 void convolve(const Operation& op, const Group& group, Team team) {
   const Index patches = Index(group.images) * op.patch_count;
-  const bool small =
-      Index(kPositions) * op.source.channels * op.target.channels <= kCachedWeightFloats;
   const bool plenty = Index(group.images) * op.tiles >= Index(team.size) * kFewestOwnTiles;
-  if (team.size == 1 || plenty || (small && patches >= team.size))
+  if (team.size == 1 || plenty || (has_few_weights(op) && patches >= team.size))
     convolve_patches(op, group, team.begin(patches), team.end(patches), op.block_tiles, {0, 1});
   else
     convolve_patches(op, group, 0, patches, op.block_tiles * (team.size / 2), team);

@@ -17,7 +17,8 @@ struct Product {
   const Vec* panel;  // [input channel][blocks]
   Vec* outputs;
   int channels, tiles;
-  const float* ahead;  // weights that are needed next, fetched a line an input channel
+  const float* ahead;  // weights that are needed next
+  Index ahead_step;    // floats of them to fetch with each input channel
 };
 
 constexpr int most_rows(int blocks) {
@@ -29,12 +30,13 @@ void multiply_rows(const Product& product) {
   Vec sums[kRows][kBlocks] = {};
   const Vec* weights = product.panel;
   const float *inputs = product.inputs, *ahead = product.ahead;
+  const Index ahead_step = product.ahead_step;
   for (int left = product.channels; left > 0; left -= kLanes, inputs += product.tiles * kLanes) {
     const float* const end = inputs + lesser(left, kLanes);
 #pragma GCC unroll 1
     for (const float* input = inputs; input != end; ++input, weights += kBlocks) {
       prefetch_to_l2(ahead);
-      ahead += kLineFloats;
+      ahead += ahead_step;
 #pragma GCC unroll 16
       for (int row = 0; row < kRows; ++row)
 #pragma GCC unroll 16
@@ -55,16 +57,17 @@ NCSN_INLINE void multiply_panel(Product product, std::integer_sequence<int, kRow
   static constexpr void (*kernels[])(const Product&) = {multiply_rows<kBlocks, kRows + 1>...};
   constexpr int kMost = sizeof...(kRows);
   const Index panel_floats = Index(product.channels) * kBlocks * kLanes;
-  const float* const next = reinterpret_cast<const float*>(product.panel) + panel_floats;
   const int passes = (product.tiles + kMost - 1) / kMost;
   const int rows = product.tiles / passes, longer = product.tiles - rows * passes;
+  // The next panel arrives at an even pace, since a burst would stall on the memory's latency.
+  product.ahead = reinterpret_cast<const float*>(product.panel) + panel_floats;
+  product.ahead_step = lesser(kLineFloats, (kBlocks * kLanes + passes - 1) / passes);
   for (int pass = 0; pass < passes; ++pass) {
     const int count = rows + (pass < longer);
-    const Index fetched = Index(pass) * product.channels * kLineFloats;
-    product.ahead = next + (fetched < panel_floats ? fetched : 0);
     kernels[count - 1](product);
     product.inputs += count * kLanes;
     product.outputs += count;
+    product.ahead += product.channels * product.ahead_step;
   }
 }
 

@@ -11,8 +11,9 @@ namespace ncsn {
 namespace {
 
 constexpr Index kHugePage = 2 << 20;
-// Below this a layer and image, moving tiles between cores costs more than a second core gains.
-constexpr Index kSharedLayerProducts = 4'000'000;
+// Multiplications in a mean layer, for one image. A tiny layer gains nothing from a second thread,
+// and a small one nothing from a third.
+constexpr Index kTinyLayer = 400'000, kSmallLayer = 4'000'000, kLargeLayer = 32'000'000;
 constexpr Index kParallelUpdateValues = 1 << 13;
 
 Index divide_up(Index count, Index by) { return (count + by - 1) / by; }
@@ -29,20 +30,24 @@ void in_parallel(int threads, Body body) {
 }
 
 // Runs of sub-grid steps along one axis, as (first pixel, steps), in the order of memory.
-std::vector<std::pair<int, int>> cut_axis(int size, int dilation) {
-  constexpr int kSteps = kPatchTiles * kTile;
+std::vector<std::pair<int, int>> cut_axis(int size, int dilation, int steps) {
   std::vector<std::pair<int, int>> runs;
-  for (int start = 0; start < size; start += kSteps * dilation)
+  for (int start = 0; start < size; start += steps * dilation)
     for (int first = start; first < std::min(start + dilation, size); ++first)
-      runs.emplace_back(first, std::min<int>(kSteps, divide_up(size - first, dilation)));
+      runs.emplace_back(first, std::min<int>(steps, divide_up(size - first, dilation)));
   return runs;
 }
 
+// The cut decides the order of the statistics' sums, so it depends on neither batch nor threads.
 std::vector<Patch> cut_patches(const Operation& op) {
+  constexpr int kSide = kPatchTiles * kTile;
   const int shrink = op.halve ? 2 : 1;
+  const int height = op.target.height * shrink, width = op.target.width * shrink;
+  // What would be a single patch is cut in two, for two threads.
+  const bool halves = op.dilation == 1 && std::max(height, width) <= kSide && has_few_weights(op);
   std::vector<Patch> patches;
-  for (const auto& [y, rows] : cut_axis(op.target.height * shrink, op.dilation))
-    for (const auto& [x, cols] : cut_axis(op.target.width * shrink, op.dilation))
+  for (const auto& [y, rows] : cut_axis(height, op.dilation, halves ? kSide / 2 : kSide))
+    for (const auto& [x, cols] : cut_axis(width, op.dilation, kSide))
       patches.push_back({y, x, rows, cols});
   return patches;
 }
@@ -68,7 +73,7 @@ Network::Network(const InstructionSet& isa, std::vector<Operation> operations,
     op.patch_count = patches.size();
     for (const Patch& patch : patches) op.tiles += patch.tiles();
     op.block_tiles = is_wide(op) ? 64 : 32;
-    products_ += Index(op.tiles) * kPositions * op.source.channels * op.target.channels;
+    layer_products_ += Index(op.tiles) * kPositions * op.source.channels * op.target.channels;
     if (is_wide(op))
       group_images_ = std::max<int>(group_images_, divide_up(op.block_tiles, op.tiles));
     partial_floats_ =
@@ -76,6 +81,7 @@ Network::Network(const InstructionSet& isa, std::vector<Operation> operations,
     tile_floats_ =
         std::max(tile_floats_, (kPositions + 1) * position_floats(op, op.block_tiles, isa.lanes));
   }
+  layer_products_ /= Index(operations_.size());
 }
 
 float* Network::allocate(Index floats) {
@@ -139,12 +145,10 @@ void Network::run_thread(Group whole, Team team, int& next_group) const {
   };
   const Index rounds = divide_up(batch_, Index(team.size) * group_images_);
   const Index each = divide_up(batch_, team.size);
-  const Index layer_products = products_ / Index(operations_.size());
-  const bool too_small_to_share = layer_products < kSharedLayerProducts;
   // Sharing large layers wastes about 3% of the time, and smaller ones a fifth.
-  const double sharing_efficiency = layer_products < 8 * kSharedLayerProducts ? 0.8 : 0.97;
+  const double sharing_efficiency = layer_products_ < kLargeLayer ? 0.8 : 0.97;
   const bool balanced = batch_ >= sharing_efficiency * each * team.size;
-  if (!too_small_to_share && !(balanced && 2 * each >= group_images_)) {
+  if (layer_products_ >= kTinyLayer && !(balanced && 2 * each >= group_images_)) {
     for (Index round = 0; round < rounds; ++round) run(round, rounds, 0, team);
     return;
   }
@@ -160,6 +164,7 @@ void Network::run_thread(Group whole, Team team, int& next_group) const {
 
 void Network::run(const float* x, const std::int32_t* labels, float* output, int threads) {
   reserve(threads);
+  if (layer_products_ < kSmallLayer) threads = std::min(threads, 2 * batch_);
   Group whole = {};
   whole.x = x, whole.labels = labels, whole.output = output;
   int next_group = 0;

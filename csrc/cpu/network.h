@@ -34,7 +34,7 @@ class Network {
   std::vector<std::vector<Patch>> patches_;
   bool centre_input_;
   int batch_, group_images_ = 1, threads_ = 0;
-  Index products_ = 0;  // multiplications an image
+  Index layer_products_ = 0;
   Index affine_floats_ = 0, partial_floats_ = 0, tile_floats_ = 0, bytes_ = 0;
   float *affine_ = nullptr, *partials_ = nullptr, *tiles_ = nullptr;
   std::vector<std::unique_ptr<float, Free>> memory_;

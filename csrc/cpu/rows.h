@@ -11,10 +11,13 @@ constexpr int kPool = 5, kPoolReach = kPool / 2;
 // Calls body(image, channel block, y) for this thread's share of the map's rows.
 template <class Body>
 NCSN_INLINE void for_each_row(const Map& map, const Group& group, Team team, Body body) {
-  const Index rows = Index(group.images) * map.blocks * map.height, end = team.end(rows);
+  const Index rows = Index(group.images) * map.height, end = team.end(rows);
   for (Index row = team.begin(rows); row < end;) {
-    const int block = row / map.height % map.blocks, image = row / map.height / map.blocks;
-    for (int y = row % map.height; y < map.height && row < end; ++y, ++row) body(image, block, y);
+    const int image = row / map.height, top = row % map.height;
+    const int bottom = lesser<Index>(map.height, top + end - row);
+    for (int block = 0; block < map.blocks; ++block)
+      for (int y = top; y < bottom; ++y) body(image, block, y);
+    row += bottom - top;
   }
 }
 

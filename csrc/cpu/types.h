@@ -56,6 +56,11 @@ struct Operation {
   int patch_count, tiles, block_tiles;
 };
 
+// Then it is cheaper for each thread to read all of the weights than to pass tiles between cores.
+inline bool has_few_weights(const Operation& op) {
+  return Index(kPositions) * op.source.channels * op.target.channels <= 1 << 18;
+}
+
 // The threads that work on one group of images together.
 struct Team {
   int rank, size;

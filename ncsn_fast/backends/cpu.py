@@ -115,7 +115,7 @@ class CpuBackend(Backend):
     def langevin(cls, state: ChainState, output: Tensor) -> None:
         tensors = state.x, output, state.known, state.row, state.indices, state.seed
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        images = len(state.x)
+        images = state.x.shape[0]
         _cpu.langevin(
             cls.isa, *addresses, images, state.x.numel() // images, torch.get_num_threads()
         )
