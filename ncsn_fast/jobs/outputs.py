@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import zipfile
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -17,11 +18,11 @@ from torch import Tensor
 from ncsn_fast.data.pictures import WHITE, read_picture, to_bytes, to_picture
 from ncsn_fast.files import atomic_write, remove_partials
 
-FORMATS = ("png", "npz", "npy")
 
+class Output(ABC):
+    """A folder with a file for each index."""
 
-class PngFolder:
-    suffix = ".png"
+    suffix: str
 
     def __init__(self, folder: Path, indices: range) -> None:
         self.folder, self.indices = folder, indices
@@ -43,17 +44,31 @@ class PngFolder:
 
     def write(self, index: int, image: Tensor) -> None:
         with atomic_write(self.path(index)) as file:
-            to_picture(to_bytes(image[None])[0]).save(file, "PNG")
+            self.encode(image, file)
 
-    def finish(self) -> None:
+    def finish(self) -> None:  # noqa: B027
         """Called under the folder's lock, once nothing is missing."""
+
+    @abstractmethod
+    def encode(self, image: Tensor, file: IO[bytes]) -> None: ...
+
+    @abstractmethod
+    def head(self, count: int) -> Tensor:
+        """The first images, read back."""
+
+
+class PngFolder(Output):
+    suffix = ".png"
+
+    def encode(self, image: Tensor, file: IO[bytes]) -> None:
+        to_picture(to_bytes(image[None])[0]).save(file, "PNG")
 
     def head(self, count: int) -> Tensor:
         pictures = [read_picture(self.path(index)) for index in self.indices[:count]]
         return torch.from_numpy(np.stack(pictures) / WHITE)
 
 
-class ArrayFile(PngFolder):
+class ArrayFile(Output):
     """.npz: `arr_0`, uint8 [N, H, W, C]. .npy: float32 [N, C, H, W]."""
 
     suffix = ".raw"
@@ -91,9 +106,8 @@ class ArrayFile(PngFolder):
             return []
         return [index for index in super().missing(share) if index >= self.indices.start + held]
 
-    def write(self, index: int, image: Tensor) -> None:
-        with atomic_write(self.path(index)) as file:
-            file.write((to_bytes(image[None]) if self.is_zip else image.numpy()).tobytes())
+    def encode(self, image: Tensor, file: IO[bytes]) -> None:
+        file.write((to_bytes(image[None]) if self.is_zip else image.numpy()).tobytes())
 
     def _stored(self, count: int) -> Iterator[bytes]:
         if count:
