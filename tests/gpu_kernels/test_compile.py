@@ -2,6 +2,8 @@ import sys
 
 import pytest
 
+from bench.workloads import WORKLOADS
+from tests.gpu_kernels.check_workloads import likeliest_launches
 from tests.gpu_kernels.offline import CARDS
 from tests.helpers import run
 
@@ -13,3 +15,18 @@ def test_machine_code(capability):
         "cudnn"
         in run(sys.executable, "-m", module, capability, env={"TRITON_INTERPRET": None}).stdout
     )
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_every_workload_plans_onto_our_kernels(name):
+    plan, launches = likeliest_launches(WORKLOADS[name])
+    modules = [launch.func.__module__ for launch in launches[:-1]]  # the last copies out
+    assert all(module.startswith("ncsn_kernels.") for module in modules)
+    assert modules.count("ncsn_kernels.conv") == len(plan.convs)
+
+
+@pytest.mark.slow
+def test_every_workload_compiles():
+    module = "tests.gpu_kernels.check_workloads"
+    report = run(sys.executable, "-m", module, env={"TRITON_INTERPRET": None}).stdout
+    assert len(report.splitlines()) == len(WORKLOADS)
