@@ -9,6 +9,7 @@ import torch
 from bench.official_style import copy_of
 from bench.workloads import DEVICE
 from ncsn_fast.network.model import convolutions
+from ncsn_fast.training.learner import has_fast_bfloat16
 
 
 def official(model, x):
@@ -85,8 +86,11 @@ else:
     PEERS = {
         "official": official,
         "compile-fp32": partial(compiled, dtype=torch.float32),
-        "compile-bf16": partial(compiled, dtype=torch.bfloat16),
         "openvino-fp32": partial(openvino, precision="f32"),
+    }
+if DEVICE.type == "cpu" and has_fast_bfloat16(DEVICE):  # emulated, it is slower than fp32
+    PEERS |= {
+        "compile-bf16": partial(compiled, dtype=torch.bfloat16),
         "openvino-bf16": partial(openvino, precision="bf16"),
         "convs-alone-bf16": convolutions_alone,
     }
