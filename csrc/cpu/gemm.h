@@ -8,7 +8,7 @@
 namespace ncsn {
 namespace {
 
-constexpr int kPanelBlocks = kRegisters == 32 ? 4 : 2;
+constexpr int kPanelBlocks = kRegisters == 32 ? 4 : kLanes == 8 ? 3 : 2;  // SSE2 has no FMA
 constexpr int kLineFloats = 16;
 
 // Tiles are [channel block][tile][lane], on both sides.
