@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 # Workers share the cores, so threads must not spin while they wait.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -10,6 +11,10 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    # Its overflow checks take 40% of the time, and outside debug mode their results are dropped.
+    builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 def pytest_addoption(parser):
