@@ -85,8 +85,9 @@ def test_from_fp8_to_fp8_on_operands_that_torch_rounded(name):
 
 
 @pytest.mark.parametrize("key", ["a.bias", "c.bias", "d_norm.embed.weight", "e_norm.embed.weight"])
-def test_a_value_past_the_range_reaches_the_output(key):
-    plan, weights = fp8_layers(16, "relu")
+@pytest.mark.parametrize("channels", [16, 128])  # Hopper has other instructions for wide layers
+def test_a_value_past_the_range_reaches_the_output(key, channels):
+    plan, weights = fp8_layers(channels, "relu")
     weights[key][..., -1] = 2 * LARGEST
     x = torch.rand(1, *plan.input[1:])
     assert evaluate(TritonBackend(DEVICE, "fp8"), plan, weights, x).output.isnan().any()

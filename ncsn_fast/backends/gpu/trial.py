@@ -16,7 +16,6 @@ from ncsn_fast.backends.portable import run_conv, run_prologue
 
 # Relative L2 errors of an image, by the operands' format. Hopper sums fp8 with fewer bits.
 TOLERANCES = {E4M3: 1e-2, torch.float16: 2e-3, torch.float32: 5e-5}
-STORED_IN_FP8 = 4e-2  # the rounding alone is 2.7%
 REPEATS = 3
 
 
@@ -101,15 +100,15 @@ class Trial:
                 return False
         tolerance = TOLERANCES[self.dtype]
         for tensor, expected in written:
-            allowed = STORED_IN_FP8 if tensor.dtype == E4M3 else tolerance
-            if not _agree(self._planes(tensor, channels), expected, allowed):
+            rounding = _errors(expected.to(E4M3).float(), expected) if tensor.dtype == E4M3 else 0
+            if not (_errors(self._planes(tensor, channels), expected) < rounding + tolerance).all():
                 return False
         if statistics is None:
             return True
         count, mean, squares = statistics[self.checked, ..., :channels].unbind(2)
         sums = [(count * mean).sum(1), (squares + count * mean**2).sum(1)]
         wanted = [self.expected.sum((2, 3)), self.expected.square().sum((2, 3))]
-        return _agree(torch.stack(sums, 1), torch.stack(wanted, 1), tolerance)
+        return bool((_errors(torch.stack(sums, 1), torch.stack(wanted, 1)) < tolerance).all())
 
     def seconds(self, candidate: Candidate) -> float:
         return time_launches(launches_for(self.site, candidate, self.card)[0], self.device)
@@ -120,6 +119,5 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float16 if dtype == E4M3 else dtype
 
 
-def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    errors = (found - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
-    return bool((errors < tolerance).all())
+def _errors(found: Tensor, expected: Tensor) -> Tensor:
+    return (found - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
