@@ -23,8 +23,9 @@ import click
 ROOT = Path(__file__).parents[1]
 TESTS = "{python} -m pytest -q --tb=short -p no:cacheprovider"
 BENCH = "{python} -m pytest -q bench -p no:cacheprovider"
-OURS_AND_PEERS = "-k 'bench_peer or bench_ours and not (anneal or inpaint)'"
+OURS_AND_PEERS = "-k 'bench_peer or bench_ours and (sample or accelerate)'"
 OURS_AND_OFFICIAL = "-k 'bench_peer and official or bench_ours and sample'"
+FP8_AND_PEER = "-k 'fp8 or compile-fp16 or bench_ours and sample'"
 CUDA = "tests/cuda_kernel -m gpu"
 SANITIZER = "compute-sanitizer --error-exitcode 1"
 GPU_TESTS = (
@@ -53,6 +54,7 @@ STAGES = {
         f"{BENCH} {OURS_AND_PEERS} --results {{out}}/peers.json",
     ),
     "fp8-headline": (100, "{python} -m bench.headline --precision fp8"),
+    "fp8-peers": (120, f"{BENCH} --workloads cifar10 {FP8_AND_PEER} --results {{out}}/fp8.json"),
     "fp8-layers": (20, "{python} -m bench.gpu_layers cifar10 --precision fp8"),
     "cuda-headline": (70, "{python} -m bench.headline --backend cuda"),
     "racecheck": (60, f"{SANITIZER} --tool racecheck {TESTS} {CUDA} -k layers"),

@@ -8,7 +8,8 @@
 namespace ncsn {
 namespace {
 
-constexpr int kPanelBlocks = kRegisters == 32 ? 4 : kLanes == 8 ? 3 : 2;  // SSE2 has no FMA
+// Three blocks fill all of 16 registers, which leaves SSE2 none for its products.
+constexpr int kPanelBlocks = kRegisters == 32 ? 4 : kLanes == 8 ? 3 : 2;
 constexpr int kLineFloats = 16;
 
 // Tiles are [channel block][tile][lane], on both sides.

@@ -12,7 +12,7 @@ namespace {
 
 constexpr Index kHugePage = 2 << 20;
 // Multiplications in a mean layer, for one image. A tiny layer gains nothing from a second thread,
-// and a small one nothing from a third.
+// and a small one has patches for only two.
 constexpr Index kTinyLayer = 400'000, kSmallLayer = 4'000'000, kLargeLayer = 32'000'000;
 constexpr Index kParallelUpdateValues = 1 << 13;
 
@@ -148,7 +148,8 @@ void Network::run_thread(Group whole, Team team, int& next_group) const {
   // Sharing large layers wastes about 3% of the time, and smaller ones a fifth.
   const double sharing_efficiency = layer_products_ < kLargeLayer ? 0.8 : 0.97;
   const bool balanced = batch_ >= sharing_efficiency * each * team.size;
-  if (layer_products_ >= kTinyLayer && !(balanced && 2 * each >= group_images_)) {
+  const bool waits_on_weights = layer_products_ >= kSmallLayer && 2 * each < group_images_;
+  if (layer_products_ >= kTinyLayer && (!balanced || waits_on_weights)) {
     for (Index round = 0; round < rounds; ++round) run(round, rounds, 0, team);
     return;
   }
