@@ -100,6 +100,7 @@ def plot(rows):
             ]
             if points:
                 panel.scatter(*zip(*points, strict=True), label=method, s=14)
+        panel.set_ymargin(0.6)  # room for the legend
         panel.set(
             title=model,
             xscale="log",
@@ -108,7 +109,7 @@ def plot(rows):
             xlabel="evaluations",
             ylabel="Frechet distance",
         )
-        panel.legend()
+        panel.legend(loc="best", fontsize="small")
     figure.savefig(PICTURES / "quality_plot.png", dpi=80)
 
 
