@@ -39,7 +39,7 @@ class Setting(NamedTuple):
 
 FULL, FAST, FAST_FP8 = Setting("langevin"), Setting("fast"), Setting("fast", fp8=True)
 MODELS = {  # name: (where it is, its settings)
-    "bundled": ("fashion", [FULL, FAST]),
+    "bundled": ("fashion", [FULL, Setting("fast", 103), FAST]),
     "ncsnv2_fashion": (
         ROOT / "tests/data/trained/ncsnv2_fashion",
         [
