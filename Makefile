@@ -4,12 +4,15 @@ NATIVE := pyproject.toml setup.py $(wildcard csrc/*.h csrc/*/*)
 # TORCH=torch==2.13.0 pins the version. Triton comes with CUDA builds of torch.
 TORCH ?= torch>=2.11,<2.15
 
-.PHONY: demo test lint bench bench-all quality gpu-check
+.PHONY: demo test test-all lint bench bench-all quality gpu-check
 
 demo: .venv/.built
 	$(BIN)/python examples/demo.py samples.png
 
 test: .venv/.dev
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(PYTEST)
+
+test-all: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal $(PYTEST)
 
 lint: .venv/.dev

@@ -8,12 +8,13 @@ import torch
 
 import ncsn_fast
 from bench.contenders import PEERS
-from bench.machine import PeakMemory
+from bench.machine import PeakMemory, half_precision_rate
 from bench.official_style import copy_of, langevin_loop
 from bench.workloads import DEVICE, WORKLOADS
 from tests.goldens import error
 
-ROUND_FLOPS = 2e14 if DEVICE.type == "cuda" else 2.5e11
+# Cards differ twentyfold, so a round there is a quarter second of this one's best arithmetic.
+ROUND_FLOPS = half_precision_rate() / 4 if DEVICE.type == "cuda" else 2.5e11
 MOST_STEPS = 200
 STEP_SIZE = 2e-5
 INTERFACES = ["sample", "accelerate", "anneal_Langevin_dynamics", "inpaint"]

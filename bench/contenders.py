@@ -17,16 +17,18 @@ def official(model, x):
     return copy_of(model)
 
 
-def compiled(model, x, dtype):
+def compiled(model, x, dtype, autotune=False):
     """The norm as one affine, channels-last, and `torch.compile` with freezing.
 
-    On a GPU also max-autotune and CUDA graphs.
+    On a GPU it also uses CUDA graphs. `autotune` is max-autotune, which compiles for minutes.
     """
     torch.compiler.reset()
     module = copy.deepcopy(model).to(memory_format=torch.channels_last).requires_grad_(False)
-    options = {"freezing": True}
-    if DEVICE.type == "cuda":
-        options |= {"max_autotune": True, "triton.cudagraphs": True}
+    options = {
+        "freezing": True,
+        "max_autotune": autotune,
+        "triton.cudagraphs": DEVICE.type == "cuda",
+    }
     fast = torch.compile(module, options=options, dynamic=False, fullgraph=True)
 
     def score(x, labels):
@@ -81,7 +83,11 @@ def convolutions_alone(model, x):
 
 
 if DEVICE.type == "cuda":
-    PEERS = {"official": official, "compile-fp16": partial(compiled, dtype=torch.float16)}
+    PEERS = {
+        "official": official,
+        "compile-fp16": partial(compiled, dtype=torch.float16),
+        "autotune-fp16": partial(compiled, dtype=torch.float16, autotune=True),
+    }
 else:
     PEERS = {
         "official": official,

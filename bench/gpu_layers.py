@@ -6,12 +6,13 @@ python -m bench.gpu_layers cifar10 cifar10-batch1 [--cuda | --precision fp8]
 import click
 import torch
 
+from bench.figures import gpu_turn
 from bench.workloads import DEVICE, WORKLOADS
 from ncsn_fast.backends.gpu.backend import TritonBackend
 from ncsn_fast.backends.gpu.binding import Binding
 from ncsn_fast.backends.gpu.graphs import time_launches
 from ncsn_fast.backends.gpu.launches import run_all
-from ncsn_fast.backends.gpu.tuning import best_candidate, describe, measure
+from ncsn_fast.backends.gpu.tuning import best_candidate, describe, measure, tune
 from ncsn_fast.plan.fuse import make_plan
 from ncsn_fast.plan.operations import Conv
 
@@ -27,10 +28,11 @@ def table(name, with_cuda_kernel, precision):
         from ncsn_fast.backends.gpu.cuda import CudaBinding, suits
 
         binding = CudaBinding(*arguments)
-        # This leaves real values in the buffers.
-        run_all(binding.launches(torch.empty_like(x), card, best_candidate))
     else:
         binding = Binding(*arguments)
+    # This compiles in parallel, and leaves real values in the buffers.
+    output = torch.empty_like(x)
+    run_all(binding.launches(output, card, tune(binding, output, card)))
 
     print(f"{name}, batch {len(x)}: microseconds, and TFLOP/s of the plain convolution")
     seen = set()
@@ -62,7 +64,8 @@ def table(name, with_cuda_kernel, precision):
 @click.option("--precision", default="fp16")
 def main(names, **options):
     for name in names:
-        table(name, **options)
+        with gpu_turn:
+            table(name, **options)
 
 
 if __name__ == "__main__":

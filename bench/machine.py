@@ -9,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 import torch
+from torch.utils.benchmark import Timer
 
 from bench.workloads import DEVICE
 
@@ -27,6 +28,13 @@ def describe():
         "python": platform.python_version(),
         **{name: installed.get(name) for name in ("torch", "triton", "openvino")},
     }
+
+
+def half_precision_rate():
+    """The measured FLOP/s of a large fp16 matrix product."""
+    square = torch.randn(4096, 4096, dtype=torch.float16, device=DEVICE)
+    timer = Timer("square @ square", globals={"square": square})
+    return 2 * len(square) ** 3 / timer.blocked_autorange().median
 
 
 class PeakMemory:

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from ncsn_fast.checkpoint.load import load as load
     from ncsn_fast.checkpoint.save import save as save
     from ncsn_fast.dropin.accelerated import accelerate as accelerate
+    from ncsn_fast.dropin.accelerated import fallback_counts as fallback_counts
     from ncsn_fast.dropin.official_loop import anneal_Langevin_dynamics as anneal_Langevin_dynamics
     from ncsn_fast.evaluation.metrics import evaluate as evaluate
     from ncsn_fast.sampling.inpainting import inpaint as inpaint
@@ -16,19 +17,25 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
+
+class FallbackWarning(UserWarning):
+    """Work runs on a slower back end, or in a wider precision, than the one that was chosen."""
+
+
 # Imported on first use, so that `ncsn-fast --help` does not wait for torch.
 _MODULES = {
     "load": "checkpoint.load",
     "save": "checkpoint.save",
     "accelerate": "dropin.accelerated",
     "anneal_Langevin_dynamics": "dropin.official_loop",
+    "fallback_counts": "dropin.accelerated",
     "evaluate": "evaluation.metrics",
     "inpaint": "sampling.inpainting",
     "interpolate": "sampling.interpolation",
     "sample": "sampling.sampler",
     "train": "training.trainer",
 }
-__all__ = list(_MODULES)
+__all__ = ["FallbackWarning", *_MODULES]
 
 
 def __getattr__(name: str) -> object:

@@ -8,8 +8,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 import torch
 
-HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
+if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime.interpreter import interpreter_builder as builder
 
@@ -18,14 +17,30 @@ if not HAS_GPU:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also interpret the full-size networks")
+    parser.addoption("--stand-in", action="store_true", help="run on two pretend GPUs")
+
+
+def pytest_configure(config):
+    if config.getoption("--stand-in"):
+        from tests.stand_in.install import install
+
+        modes = install()
+        modes.__enter__()
+        config.add_cleanup(lambda: modes.__exit__(None, None, None))
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_GPU:
-        pytest.skip("needs an NVIDIA GPU")
-    if item.get_closest_marker("slow") and not (HAS_GPU or item.config.getoption("--slow")):
-        pytest.skip("needs --slow")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU, or --stand-in")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_tuning_cache(tmp_path_factory):
+    """Choices timed beside other tests, or made up, must not reach the user's cache."""
+    from ncsn_fast.backends.gpu import tuning
+
+    folder = tmp_path_factory.mktemp("tuning")
+    tuning.cache_folder = lambda: folder
 
 
 @pytest.fixture(autouse=True)

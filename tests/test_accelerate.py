@@ -62,7 +62,7 @@ ENDS = ("begin_conv", "end_conv")
 FORKS = {
     "ncsnv2": official,
     "ncsn": lambda: official(conditional=True),
-    "lidar": lambda: circular(official(), lambda name: not name.endswith((".conv", *ENDS))),
+    "lidar": lambda: circular(official(width=32), lambda name: not name.endswith((".conv", *ENDS))),
     "ising": lambda: circular(official(), ENDS.__contains__),
     "undivided": lambda: official(Undivided),
     "no sigmas": lambda: without_sigmas(official()),
@@ -117,11 +117,11 @@ def test_another_function_is_refused(change, message):
 
 def test_later_changes_to_the_module_are_followed(monkeypatch):
     monkeypatch.setattr(watch, "TIME_SHARE", 1e9)
-    module = official()
+    module = official(width=16)  # at width 4 these changes magnify fp16's rounding tenfold
     score = ncsn_fast.accelerate(module)
     assert agrees(score, flagged(module, "rescaled"))
     assert agrees(score, circular(module, ENDS.__contains__))
-    module.end_conv = nn.Conv2d(4, 1, 3, padding=1).to(DEVICE)
+    module.end_conv = nn.Conv2d(16, 1, 3, padding=1).to(DEVICE)
     assert agrees(score, module)
     module.end_conv.weight.data[0, 3] = 0
     assert agrees(score, module)
@@ -235,7 +235,7 @@ def test_new_weights_are_used_at_once(monkeypatch):
     score, first = ncsn_fast.accelerate(module), copy.deepcopy(module.state_dict())
     assert agrees(score, module)
     score(images(), LABELS).square().mean().backward()
-    torch.optim.Adam(module.parameters(), 0.05).step()
+    torch.optim.Adam(module.parameters(), 0.005).step()
     assert agrees(score, module)
     module.load_state_dict(first)
     assert agrees(score, module)

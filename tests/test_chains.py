@@ -28,6 +28,7 @@ def chain_error(name, images=2, **options):
     options |= {key: chain[key] for key in ("steps_per_level", "step_size")}
     options |= {"init": chain["x0"][:images], "denoise": True, "clamp": False}
     denoised = ncsn_fast.sample(model, images, seed=4, callback=swap_noise, **options)
+    assert ncsn_fast.fallback_counts(model) == {}
     return max(
         error(states[-2], chain["last_state"][:images]), error(denoised, chain["denoised"][:images])
     )
@@ -43,5 +44,6 @@ def test_cpu(name, isa, monkeypatch):
     assert chain_error(name, backend="cpu") < 1e-5
 
 
+@pytest.mark.slow
 def test_triton_in_fp16(name):
     assert chain_error(name, images=1, backend="triton", precision="fp16") < 5e-3

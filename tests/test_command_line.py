@@ -65,7 +65,7 @@ def test_data_that_is_no_picture_stays_raw(shell):
     assert "--format npy" in shell("sample mri.safetensors --n 2 --out out.npz", fails=True)
 
 
-@pytest.mark.parametrize("file_format", ["png", "npz"])
+@pytest.mark.parametrize("file_format", [pytest.param("png", marks=pytest.mark.slow), "npz"])
 def test_killed_then_resumed_by_two_processes(shell, tmp_path, file_format):
     line = "sample model.safetensors -n 60 --batch-size 2 --steps-per-level 15 --device cpu"
     line += f" --format {file_format} --out"

@@ -85,6 +85,7 @@ def test_a_forked_child_does_not_hang(threads):
     assert child.exitcode == 0
 
 
+@pytest.mark.slow
 def test_under_address_sanitizer(tmp_path):
     shutil.copytree(
         ROOT / "kernels/ncsn_kernels",

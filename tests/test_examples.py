@@ -1,6 +1,7 @@
 import re
 
 import numpy as np
+import pytest
 from click.testing import CliRunner
 from PIL import Image
 
@@ -23,6 +24,7 @@ def test_both_ways_solve_the_inverse_problem(tmp_path):
     assert max(callback, own_loop) < least_squares / 2
 
 
+@pytest.mark.slow
 def test_figures_are_drawn(tmp_path):
     np.save(tmp_path / "data.npy", np.random.default_rng(0).random((20, 8, 8)))
     invoke(two_modes, "--steps", 5, "--out", tmp_path / "modes.png")

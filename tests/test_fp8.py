@@ -8,7 +8,6 @@ import torch
 import ncsn_fast
 from ncsn_fast.backends import choice
 from ncsn_fast.backends.fp8 import takes_fp8
-from ncsn_fast.engine.engine import adopt
 from ncsn_fast.network.architecture import Architecture
 from ncsn_fast.plan.fuse import make_plan
 from ncsn_fast.sampling.chain import Chain
@@ -45,16 +44,20 @@ def past_fp8s_range(factor):
 @torch.no_grad()
 def test_a_call_past_its_range_is_repeated(factor, fallback):
     model, x = past_fp8s_range(factor), torch.rand(1, 1, 8, 8)
-    found = ncsn_fast.accelerate(model, precision="fp8", **BACKEND)(x.to(DEVICE), 0)
+    with pytest.warns(ncsn_fast.FallbackWarning, match=f"in {fallback}"):
+        found = ncsn_fast.accelerate(model, precision="fp8", **BACKEND)(x.to(DEVICE), 0)
     assert error(found, model(x, 0)) < 5e-3
-    assert [engine.precision for engine in adopt(model).engines.values()] == [fallback]
+    assert ncsn_fast.fallback_counts(model) == {fallback: 1}
 
 
 def test_a_chain_past_its_range_tries_again_when_sigma_has_halved():
     model, options = past_fp8s_range(4), {"seed": 0, "clamp": False, **BACKEND}
-    with mock.patch.object(
-        Chain, "_take_steps", autospec=True, side_effect=Chain._take_steps
-    ) as spy:
+    with (
+        mock.patch.object(
+            Chain, "_take_steps", autospec=True, side_effect=Chain._take_steps
+        ) as spy,
+        pytest.warns(ncsn_fast.FallbackWarning, match="in fp16"),
+    ):
         found = ncsn_fast.sample(model, 2, precision="fp8", **options)
     assert torch.equal(found, ncsn_fast.sample(model, 2, precision="fp16", **options))
     steppers = [call.args[1] for call in spy.call_args_list]

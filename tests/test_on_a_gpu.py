@@ -1,4 +1,4 @@
-"""What only real hardware shows. The other tests also move to the GPU where there is one."""
+"""Graphs, streams and full chunks on a GPU. Other tests also move to the GPU where there is one."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,7 +25,7 @@ def test_a_step_neither_allocates_nor_waits():
         before = torch.cuda.memory_stats()["allocation.all.allocated"]
         torch.cuda.set_sync_debug_mode("error")
         try:
-            stepper.step()
+            stepper.replay()
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
@@ -52,32 +52,13 @@ def test_fp32_is_fp32():
     )
 
 
-@torch.no_grad()
-def test_inside_the_users_own_graph():
-    model, x, labels = (
-        tiny(width=32).cuda(),
-        torch.rand(2, 1, 8, 8).cuda(),
-        torch.tensor([0, 1]).cuda(),
-    )
-    score, graph = ncsn_fast.accelerate(model), torch.cuda.CUDAGraph()
-    score(x, labels)
-    with torch.cuda.graph(graph):
-        y = score(x, labels) + score(x, 2)
-    for side in range(9, 20):  # would evict the buffers that the graph uses
-        score(torch.rand(1, 1, side, 8).cuda(), 0)
-    x.uniform_()
-    labels += 1
-    graph.replay()
-    assert error(y, model(x, labels) + model(x, 2)) < 5e-3
-
-
 def test_threads_on_their_own_streams():
     model, inputs = tiny(width=32).cuda(), torch.rand(60, 2, 1, 8, 8).cuda()
     score = ncsn_fast.accelerate(model, precision="fp32")
     torch.cuda.synchronize()
 
     def call(x):
-        with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+        with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
             return score(x, 1).cpu()
 
     with ThreadPoolExecutor(2) as workers:

@@ -1,5 +1,6 @@
 import csv
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from filelock import FileLock
 
 import ncsn_fast
 from ncsn_fast.checkpoint.native import read_safetensors
-from ncsn_fast.training import learner
+from ncsn_fast.training import learner, loop
 from ncsn_fast.training.recipe import make_recipe
 from tests.goldens import DATA
 from tests.helpers import COMMAND, TORCHRUN, kill_when, run
@@ -69,6 +70,7 @@ def test_the_average(tmp_path):
     assert not torch.equal(second, raw)
 
 
+@pytest.mark.slow
 def test_killed_twice_it_reaches_the_same_weights(tmp_path):
     np.save(tmp_path / "bars.npy", BARS)
     broken, whole = tmp_path / "broken", tmp_path / "whole"
@@ -104,6 +106,7 @@ def test_a_run_of_format_version_1_resumes(tmp_path):
     assert 0 < (ncsn_fast.load(folder, ema=False).end_conv.weight - before).abs().max() < 2e-3
 
 
+@pytest.mark.slow
 def test_two_processes_take_the_steps_of_one(tmp_path):
     np.save(tmp_path / "bars.npy", BARS)
     arguments = ["train", tmp_path / "bars.npy", *FLAGS, "--steps=1", "--loss=sliced"]  # in fp32
@@ -143,6 +146,20 @@ def test_a_bad_loss_keeps_the_last_good_state(tmp_path, monkeypatch):
     tensors, step = state(tmp_path)
     assert step == 4
     assert all(tensor.isfinite().all() for tensor in tensors.values())
+
+
+def test_a_report_that_kills_the_process_is_given_up(tmp_path, monkeypatch):
+    def killed(*arguments):
+        raise SystemExit
+
+    monkeypatch.setattr(loop, "write_report", killed)
+    train = partial(ncsn_fast.train, BARS, tmp_path, steps=1, **SMALL | {"report_every": 1})
+    for _ in range(loop.REPORT_ATTEMPTS):
+        with pytest.raises(SystemExit):
+            train()
+    train()
+    assert state(tmp_path)[1] == 1
+    assert not list(tmp_path.glob(".report*"))
 
 
 def test_fine_tuning(tmp_path):

@@ -93,8 +93,9 @@ NCSN_DEVICE void finish_tile(const ConvArguments& conv, const Tile& tile, const 
           y.activate(conv.after);
           NCSN_EACH (i) y[i] += 0 * before[i];  // or an overflow to -inf would vanish here
         }
-        column.add(y, row == 0);
-        *reinterpret_cast<uint4*>(conv.target + origin + row * row_step) = y.pack();
+        const uint4 stored = y.pack();
+        column.add(Group::unpack(stored), row == 0);  // a norm must see the values as rounded
+        *reinterpret_cast<uint4*>(conv.target + origin + row * row_step) = stored;
       }
     }
     block_barrier();

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ncsn_kernels.launch import launch
 from ncsn_kernels.prologue import Norm, norm_arguments
 from ncsn_kernels.statistics import norm_affine
 
@@ -33,4 +34,4 @@ def affine(norm: Norm, statistics: Tensor, target: Tensor) -> None:
     """`target` is float32 [N, 2, C]."""
     images, tiles, _, channels = statistics.shape
     arguments = norm_arguments(norm, channels)
-    affine_kernel[(images,)](target, statistics, tiles, CHANNELS=channels, **arguments)
+    launch(affine_kernel, (images,), target, statistics, tiles, CHANNELS=channels, **arguments)

@@ -10,6 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ncsn_kernels.epilogue import Epilogue, Tile, finish_tile, locate, tile_pixels
+from ncsn_kernels.launch import launch
 from ncsn_kernels.prologue import Norm, block_pixels, norm_arguments, prepare_pixels
 from ncsn_kernels.statistics import norm_affine
 
@@ -205,7 +206,9 @@ def conv_kernel(
 
 def conv(convolution: Convolution, epilogue: Epilogue, tile: Tile, tma: bool) -> None:
     """A program a tile."""
-    conv_kernel[(tile.programs(epilogue.target),)](
+    launch(
+        conv_kernel,
+        (tile.programs(epilogue.target),),
         **convolution.arguments(tile, tma),
         **epilogue.arguments(tile),
         **norm_arguments(None, 1),
@@ -226,7 +229,9 @@ def conv_whole_image(
 ) -> None:
     """A program an image: the convolution, then the next layer's norm and activation."""
     channels = prepared.shape[3]
-    conv_kernel[(len(prepared),)](
+    launch(
+        conv_kernel,
+        (len(prepared),),
         **convolution.arguments(tile, tma),
         **epilogue.arguments(tile) | {"activated": prepared},
         **norm_arguments(norm, channels),

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ncsn_kernels.activation import activate
+from ncsn_kernels.launch import launch
 from ncsn_kernels.rounding import rounded_for
 from ncsn_kernels.statistics import store_statistics
 
@@ -161,16 +162,20 @@ def finish_tile(
         if (flags & ACTIVATE) != 0:
             # 0 * y keeps an overflow to -inf from vanishing into the activation.
             y = activate(y, ACTIVATION) + 0.0 * y
+        stored = y.to(target.dtype.element_ty)
         if (flags & STATISTICS) != 0:
+            # Of the values as they are stored: the norm of a plane with no variance would
+            # otherwise multiply their rounding by 1 / sqrt(epsilon), which is 316.
+            counted = stored.to(tl.float32)
             inside_rows = tl.maximum(tl.minimum(height - part_top, part_rows), 0)
             total = count + (inside_rows * tl.minimum(width - left, TILE_COLUMNS)).to(tl.float32)
-            shift = tl.sum(tl.where(inside, y - mean[:, None], 0.0), 1) / total
+            shift = tl.sum(tl.where(inside, counted - mean[:, None], 0.0), 1) / total
             mean += shift
-            deviations = tl.where(inside, y - mean[:, None], 0.0)
+            deviations = tl.where(inside, counted - mean[:, None], 0.0)
             squares += count * shift * shift + tl.sum(deviations * deviations, 1)
             count = total
         if (flags & STORE) != 0:
-            tl.store(target + base + at, y.to(target.dtype.element_ty), mask=exists)
+            tl.store(target + base + at, stored, mask=exists)
         if (flags & STORE_ACTIVATED) != 0:
             result = rounded_for(activated, activate(y, ACTIVATION))
             tl.store(activated + base + at, result, mask=exists)
@@ -216,4 +221,4 @@ def epilogue_kernel(
 
 def finish(products: Tensor, epilogue: Epilogue, tile: Tile) -> None:
     """The epilogue as a pass of its own, over another library's convolution."""
-    epilogue_kernel[(tile.programs(epilogue.target),)](products, **epilogue.arguments(tile))
+    launch(epilogue_kernel, (tile.programs(epilogue.target),), products, **epilogue.arguments(tile))

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ncsn_kernels.launch import launch
+
 BLOCK_ELEMENTS = 2048
 
 
@@ -45,7 +47,9 @@ def ingest(x: Tensor, target: Tensor, centre: bool) -> None:
     images, height, width, channels = target.shape
     block_channels = triton.next_power_of_2(channels)
     block_pixels = max(1, BLOCK_ELEMENTS // block_channels)
-    ingest_kernel[(images * triton.cdiv(height * width, block_pixels),)](
+    launch(
+        ingest_kernel,
+        (images * triton.cdiv(height * width, block_pixels),),
         x,
         target,
         height * width,

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ncsn_kernels.launch import launch
+
 BLOCK = tl.constexpr(128)  # Philox counters, of four values each
 
 
@@ -63,4 +65,4 @@ def langevin(
     """Everything that changes from step to step is read from device memory."""
     values = x.numel() // len(x)
     programs = len(x) * triton.cdiv(triton.cdiv(values, 4), BLOCK.value)
-    langevin_kernel[(programs,)](x, output, known, row, indices, seed, values)
+    launch(langevin_kernel, (programs,), x, output, known, row, indices, seed, values)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ncsn_kernels.launch import launch
 from ncsn_kernels.prologue import Norm, norm_arguments
 from ncsn_kernels.rounding import rounded_for
 from ncsn_kernels.statistics import norm_affine
@@ -78,7 +79,9 @@ def pool(
     columns = max(1, BLOCK_ELEMENTS // triton.next_power_of_2(channels))
     columns = min(columns, triton.next_power_of_2(width))
     programs = images * triton.cdiv(height, STRIP_ROWS.value) * triton.cdiv(width, columns)
-    pool_kernel[(programs,)](
+    launch(
+        pool_kernel,
+        (programs,),
         source,
         target,
         height,

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ncsn_kernels.activation import activate
+from ncsn_kernels.launch import launch
 from ncsn_kernels.rounding import rounded_for
 from ncsn_kernels.statistics import norm_affine
 
@@ -106,7 +107,9 @@ def prologue(
     # Longer spans repeat the norm's own arithmetic less often.
     blocks = images * triton.cdiv(pixels, block) // FEWEST_PROGRAMS
     span = block * min(max(1, blocks), MOST_BLOCKS_A_PROGRAM)
-    prologue_kernel[(images * triton.cdiv(pixels, span),)](
+    launch(
+        prologue_kernel,
+        (images * triton.cdiv(pixels, span),),
         source,
         target,
         pixels,

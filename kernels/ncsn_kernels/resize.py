@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ncsn_kernels.launch import launch
+
 BLOCK_ELEMENTS = 2048
 
 
@@ -56,7 +58,9 @@ def resize(source: Tensor, target: Tensor) -> None:
     )
     block_channels = triton.next_power_of_2(channels)
     block_pixels = max(1, BLOCK_ELEMENTS // block_channels)
-    resize_kernel[(images * triton.cdiv(height * width, block_pixels),)](
+    launch(
+        resize_kernel,
+        (images * triton.cdiv(height * width, block_pixels),),
         source,
         target,
         source_height,

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ncsn_kernels.launch import launch
+
 EPSILON = tl.constexpr(1e-5)
 INLINE_TILES = tl.constexpr(8)  # each reader merges up to this many itself
 MERGE_TILES, MERGE_CHANNELS = tl.constexpr(256), tl.constexpr(16)
@@ -111,4 +113,4 @@ def merge(statistics: Tensor, merged: Tensor) -> None:
     """Reduce many tiles to one, where that is too much for every reader to repeat."""
     images, tiles, _, channels = statistics.shape
     grid = images, triton.cdiv(channels, MERGE_CHANNELS.value)
-    merge_kernel[grid](statistics, merged, tiles, CHANNELS=channels)
+    launch(merge_kernel, grid, statistics, merged, tiles, CHANNELS=channels)

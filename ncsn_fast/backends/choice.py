@@ -9,6 +9,7 @@ from importlib.util import find_spec
 
 import torch
 
+from ncsn_fast import FallbackWarning
 from ncsn_fast.backends.interface import DTYPES, Backend
 
 BACKENDS = {
@@ -25,6 +26,7 @@ class Choice:
     device: torch.device
     precision: str
     reason: str = field(default="", compare=False)
+    by_name: bool = False  # the user asked for this back end, so no other may replace it
 
     @property
     def backend_class(self) -> type[Backend]:
@@ -65,7 +67,7 @@ def choose(device: torch.device, backend: str | None, precision: str | None) -> 
             raise ValueError(f"backend is {backend!r}; choose from {list(BACKENDS)}")
         if obstacle := _unsuited(backend, device, precision) or _missing(backend):
             raise ValueError(f"backend {backend!r} cannot run: {obstacle}")
-        return Choice(backend, device, precision, "asked for")
+        return Choice(backend, device, precision, "asked for", by_name=True)
     fused = "cpu" if device.type == "cpu" else "triton"
     if precision == "fp8" and (obstacle := _unsuited(fused, device, precision) or _missing(fused)):
         raise ValueError(
@@ -74,9 +76,15 @@ def choose(device: torch.device, backend: str | None, precision: str | None) -> 
     if obstacle := _unsuited(fused, device, precision):
         return Choice("torch", device, precision, obstacle)
     if obstacle := _missing(fused):
-        warnings.warn(f"ncsn_fast runs on its slower torch back end: {obstacle}", stacklevel=2)
-        return Choice("torch", device, precision, obstacle)
+        return torch_instead(device, precision, obstacle)
     return Choice(fused, device, precision, "the fastest for this device")
+
+
+def torch_instead(device: torch.device, precision: str, cause: str) -> Choice:
+    """The torch back end in place of the default one, with a warning that gives the cause."""
+    message = f"ncsn_fast runs on its slower torch back end: {cause}"
+    warnings.warn(message, FallbackWarning, stacklevel=1)
+    return Choice("torch", device, precision, cause.partition("\n")[0])
 
 
 def interpreting() -> bool:

@@ -41,6 +41,17 @@ class ChainState:
     indices: Tensor  # int64 [N]: which image of the seed's sequence each chain is
     known: Tensor | None = None  # like x
 
+    @staticmethod
+    def blank(x: Tensor, masked: bool) -> "ChainState":
+        """A state around x, all else zeros. A `masked` one has known pixels."""
+        return ChainState(
+            x=x,
+            row=x.new_zeros(6),
+            seed=x.new_zeros(1, dtype=torch.int64),
+            indices=x.new_zeros(len(x), dtype=torch.int64),
+            known=torch.zeros_like(x) if masked else None,
+        )
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -58,6 +69,8 @@ class Layer:
 
 
 class Backend(ABC):
+    needs_self_test = False  # whether each new program is first compared with the torch back end
+
     def __init__(self, device: torch.device, precision: str) -> None:
         self.device, self.precision, self.dtype = device, precision, DTYPES[precision]
         self.layers: dict[str, Layer] = {}
@@ -83,6 +96,9 @@ class Backend(ABC):
         return tensor.detach().to(
             self.device, torch.float32, copy=True, memory_format=torch.contiguous_format
         )
+
+    def check_plan(self, plan: Plan) -> None:  # noqa: B027
+        """Raise ValueError if the plan is past one of this back end's limits."""
 
     def program(self, plan: Plan, batch: int) -> Program:
         x = torch.zeros(batch, *plan.input[1:], dtype=torch.float32, device=self.device)
@@ -112,7 +128,7 @@ class Backend(ABC):
         return action
 
 
-def fallbacks(precision: str) -> list[str]:
+def precisions_from(precision: str) -> list[str]:
     """This precision, then those to try when a value leaves its range."""
     return list(DTYPES)[list(DTYPES).index(precision) :]
 

@@ -16,13 +16,18 @@ CHUNK_ELEMENTS = {"cpu": 2**20}  # of the largest feature map; a CPU wants it to
 GPU_CHUNK_ELEMENTS = 2**25
 
 
-def convolve(x: Tensor, weight: Tensor, padding: int, dilation: int, stride: int = 1) -> Tensor:
-    """`F.conv2d`, with cuDNN's choices made for this call: timed, repeatable, and never TF32."""
+def convolve(
+    x: Tensor, weight: Tensor, padding: int, dilation: int, stride: int = 1, *, search: bool = False
+) -> Tensor:
+    """`F.conv2d`, repeatable and never in TF32, whatever torch's global settings are.
+
+    With `search`, cuDNN times its algorithms when it first meets a shape, and keeps the fastest.
+    """
     if x.is_cpu and x.dtype == torch.float16:  # most CPUs lack fp16, and torch emulates it slowly
         return convolve(x.float(), weight.float(), padding, dilation, stride).half()
     return torch._convolution(  # type: ignore[no-any-return]
         *(x, weight, None, [stride] * 2, [padding] * 2, [dilation] * 2, False, [0, 0], 1),
-        benchmark=True,
+        benchmark=search,
         deterministic=True,
         cudnn_enabled=True,
         allow_tf32=False,
@@ -41,7 +46,13 @@ def run_prologue(conv: Conv, layer: Layer, activation: str, x: Tensor, labels: T
 
 
 def run_conv(
-    conv: Conv, layer: Layer, activation: str, x: Tensor, residuals: list[Tensor]
+    conv: Conv,
+    layer: Layer,
+    activation: str,
+    x: Tensor,
+    residuals: list[Tensor],
+    *,
+    search: bool = False,
 ) -> Tensor:
     """All that follows the prologue."""
     if layer.scales is not None:
@@ -49,7 +60,7 @@ def run_conv(
     x, padding = x.to(layer.weight.dtype), conv.dilation * (conv.kernel // 2)
     if conv.circular:
         x, padding = F.pad(x, [padding] * 4, mode="circular"), 0
-    y = convolve(x, layer.weight, padding, conv.dilation).float()
+    y = convolve(x, layer.weight, padding, conv.dilation, search=search).float()
     if layer.scales is not None:
         y *= layer.scales[:, None, None]
     if conv.halve:
@@ -67,6 +78,8 @@ def run_resize(resize: Resize, x: Tensor) -> Tensor:
 
 
 class TorchBackend(Backend):
+    search = True  # whether cuDNN times its algorithms, which pays only over many steps
+
     def pack(self, conv: Conv, plain: Layer, is_first: bool) -> Layer:
         # The noise at the lowest sigma is only 20 fp16 steps of a pixel, so the input stays fp32.
         # Sums of fp8 products, before their scales, would overflow fp16.
@@ -85,7 +98,9 @@ class TorchBackend(Backend):
                 layer = self.layers[op.name]
                 prepared = run_prologue(op, layer, plan.activation, values[op.source], labels)
                 residuals = [values[residual] for residual in op.residuals]
-                result = run_conv(op, layer, plan.activation, prepared, residuals)
+                result = run_conv(
+                    op, layer, plan.activation, prepared, residuals, search=self.search
+                )
                 values[op.target] = result.to(self.dtype)
             output.copy_(values[plan.output])
 

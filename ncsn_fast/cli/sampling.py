@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+import ncsn_fast
 from ncsn_fast.cli.options import COUNT, PATH, chain_options, model_options, take_model
 
 GRID_IMAGES, GIF_IMAGES = 100, 16
@@ -52,7 +53,8 @@ def sample(
     if grid and out.resolve() in grid.resolve().parents and file_format in (None, "png"):
         raise ValueError(f"put the grid outside {out}, where FID tools would count it as a sample")
     place = find_place(options.pop("device"), options["backend"])
-    sampler = Sampler(take_model(options), device=place.device, **options)
+    model = take_model(options)
+    sampler = Sampler(model, device=place.device, **options)
     job = Job(sampler, out, range(first, first + n), file_format)
     drawn, whole = job.run(place, progress if place.rank == 0 else False)
     if whole and grid:
@@ -61,6 +63,8 @@ def sample(
     if gif and place.rank == 0:
         save_animation(sampler, job.indices[:GIF_IMAGES], gif)
     click.echo(f"{drawn} new images in {out}" + f" from rank {place.rank}" * (place.world > 1))
+    for precision, count in ncsn_fast.fallback_counts(model).items():
+        click.echo(f"{count:,} image-evaluations fell back on {precision}")
 
 
 @click.command()

@@ -1,5 +1,6 @@
 """`accelerate`: the fused engine behind the interface of the module that it replaces."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from ncsn_fast.backends.choice import choose, resolve_device
 from ncsn_fast.checkpoint.torch_file import without_prefixes
 from ncsn_fast.dropin.evaluator import evaluate_network, is_capturing
 from ncsn_fast.dropin.gradients import WithGradients
-from ncsn_fast.engine.engine import adopt
+from ncsn_fast.engine.engine import adopt, engines_of
 from ncsn_fast.engine.follower import Follower
 from ncsn_fast.network.live import unwrap
 
@@ -48,7 +49,8 @@ class Accelerated(nn.Module):
             setattr(self.module, name, value)
         else:
             super().__setattr__(name, value)
-        if name in (*SHARED, "module"):
+        # DataParallel's replicas hold no parameters, so they go on following the original module.
+        if name in (*SHARED, "module") and not getattr(self, "_is_replica", False):
             self._follower = Follower(self.module)
 
     def forward(self, x: Tensor, labels: Tensor | int) -> Tensor:
@@ -93,6 +95,17 @@ def accelerate(
         precision, backend = precision or model.precision, backend or model.backend
         model = model.module
     return Accelerated(unwrap(model), precision, backend)
+
+
+def fallback_counts(model: nn.Module) -> dict[str, int]:
+    """How many image-evaluations of this model ran in a wider precision than the chosen one.
+
+    The result is such as `{"fp32": 200}`, and is empty if all went as chosen. It covers every call
+    of `sample` and `accelerate` since the model's layers last changed.
+    """
+    module = unwrap(model)
+    engines = engines_of(module.module if isinstance(module, Accelerated) else module)
+    return dict(sum((engine.fallback_counts for engine in engines), Counter[str]()))
 
 
 def _needs_plain_pytorch(x: Tensor) -> bool:

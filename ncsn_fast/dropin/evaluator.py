@@ -1,11 +1,13 @@
 """One evaluation of the network on any batch, with current weights and safe from overflow."""
 
 from collections.abc import Hashable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ncsn_fast.backends.interface import Backend, fallbacks
+from ncsn_fast.backends.failures import explaining_lost_context
+from ncsn_fast.backends.interface import Backend, precisions_from
 from ncsn_fast.engine.chunks import in_chunks
 from ncsn_fast.engine.engine import Engine, plain_mode
 from ncsn_fast.plan.operations import Plan
@@ -17,6 +19,8 @@ FLAT_RATIO = 256
 
 class Evaluator:
     """Owns a program and the graph that replays it."""
+
+    state = None  # there is no Langevin update
 
     def __init__(self, backend: Backend, plan: Plan, batch: int) -> None:
         self.program = backend.program(plan, batch)
@@ -41,7 +45,7 @@ def is_capturing(tensor: Tensor) -> bool:
 
 def evaluate_network(engine: Engine, x: Tensor, labels: Tensor) -> Tensor:
     """A new contiguous float32 tensor, not yet divided by sigma."""
-    with plain_mode(x.device):
+    with explaining_lost_context(engine.choice), plain_mode(x.device):
         if is_capturing(x):  # nothing can be read back, so the checks below cannot be made
             return _run(engine, engine.precision, x, labels, capturing=True)
         engine.fallback_calls = max(0, engine.fallback_calls - 1)
@@ -54,8 +58,10 @@ def evaluate_network(engine: Engine, x: Tensor, labels: Tensor) -> Tensor:
             if engine.refresh() != generation:
                 continue
             if precision == "fp32" or _precision_sufficed(x, output) or not x.isfinite().all():
+                if precision != engine.choice.precision:
+                    engine.count_fallback(precision, len(x))
                 return output
-            engine.precision, engine.fallback_calls = fallbacks(precision)[1], FALLBACK_CALLS
+            engine.precision, engine.fallback_calls = precisions_from(precision)[1], FALLBACK_CALLS
 
 
 def _precision_sufficed(x: Tensor, output: Tensor) -> bool:
@@ -69,7 +75,7 @@ def _precision_sufficed(x: Tensor, output: Tensor) -> bool:
 
 def _run(engine: Engine, precision: str, x: Tensor, labels: Tensor, capturing: bool) -> Tensor:
     plan = engine.plan(tuple(x.shape[1:]))
-    backend = engine.backend(plan, precision)
+    limit = engine.backend(plan, precision).chunk_size(plan)
     output = torch.empty(x.shape, dtype=torch.float32, device=x.device)
     labels = labels.expand(len(x))
 
@@ -79,10 +85,11 @@ def _run(engine: Engine, precision: str, x: Tensor, labels: Tensor, capturing: b
         if capturing:
             _pin(engine, key).run(x[part], labels[part], output[part], capturing=True)
             return
-        with engine.pool.lease(key, lambda: Evaluator(backend, plan, batch)) as evaluator:
+        make = partial(Evaluator, plan=plan, batch=batch)
+        with engine.pool.lease(key, lambda: engine.build(plan, precision, make)) as evaluator:
             evaluator.run(x[part], labels[part], output[part])
 
-    for _ in in_chunks(len(x), backend.chunk_size(plan), run_chunk, engine.pool.clear):
+    for _ in in_chunks(len(x), limit, run_chunk, engine.pool.clear):
         pass
     return output
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-import torch
+from ncsn_fast.backends.failures import is_out_of_memory
 
 Result = TypeVar("Result")
 
@@ -20,7 +20,7 @@ def in_chunks(
         try:
             result = work(part)
         except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             if size == 1 and freed:
                 raise MemoryError("the device has too little free memory for one image") from error
@@ -30,8 +30,3 @@ def in_chunks(
             start += size
             continue
         free_memory()  # out here, where the traceback no longer holds the failed chunk's buffers
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    on_cpu = "can't allocate memory" in str(error)
-    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -1,8 +1,10 @@
 """An engine is one module on one back end. It lives, and stays warm, as long as the module does."""
 
 import threading
+import warnings
 import weakref
-from collections.abc import Hashable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from ncsn_fast import FallbackWarning
 from ncsn_fast.backends.choice import Choice
+from ncsn_fast.backends.failures import after_failure
 from ncsn_fast.backends.interface import Backend
+from ncsn_fast.backends.self_test import Tested, build_and_test
 from ncsn_fast.engine.pool import Pool
 from ncsn_fast.engine.watch import WeightWatch
 from ncsn_fast.network.architecture import Architecture
@@ -38,10 +43,11 @@ class Engine:
         self.generation = 0  # counts the reloads of the weights
         self.precision = choice.precision  # or its fallback, for `fallback_calls` more calls
         self.fallback_calls = 0
+        self.fallback_counts: Counter[str] = Counter()  # image-evaluations, by wider precision
         self.pinned: dict[Hashable, Any] = {}  # buffers that a user's own CUDA graph points into
         self._watch = WeightWatch(module)
-        self._backends: dict[str, tuple[Backend, Plan]] = {}
-        self._lock = threading.Lock()
+        self._backends: dict[tuple[str, str], tuple[Backend, Plan]] = {}  # by name and precision
+        self._lock, self._build_lock = threading.Lock(), threading.Lock()
 
     @property
     def module(self) -> nn.Module:
@@ -65,12 +71,40 @@ class Engine:
 
     def backend(self, plan: Plan, precision: str) -> Backend:
         with self._lock:
-            if precision not in self._backends:
-                backend = self.choice.backend_class(self.choice.device, precision)
+            choice = self.choice
+            key = choice.backend, precision
+            if key not in self._backends:
+                backend = choice.backend_class(choice.device, precision)
                 backend.load(plan, self.parameters)
                 self._finish_loading()
-                self._backends[precision] = backend, plan
-            return self._backends[precision][0]
+                self._backends[key] = backend, plan
+            return self._backends[key][0]
+
+    def build(self, plan: Plan, precision: str, make: Callable[[Backend], Tested]) -> Tested:
+        """What `make` builds on the chosen back end or, if that fails its self-test, on torch."""
+        with self._build_lock:
+            backend = self.backend(plan, precision)
+            backend.check_plan(plan)
+            if backend.needs_self_test:
+                self.refresh(thorough=True)  # the test's reference reads the module's own weights
+                try:
+                    return build_and_test(make, backend, plan, self.parameters)
+                except Exception as error:
+                    self.choice = after_failure(self.choice, error)
+            return make(self.backend(plan, precision))
+
+    def count_fallback(self, precision: str, images: int) -> None:
+        """Count evaluations that ran in a wider precision than the chosen one, and warn once."""
+        with self._lock:
+            is_first = precision not in self.fallback_counts
+            self.fallback_counts[precision] += images
+        if is_first:
+            warnings.warn(
+                f"ncsn_fast runs some evaluations in {precision}, which is slower, because "
+                f"{self.choice.precision} cannot hold their values",
+                FallbackWarning,
+                stacklevel=1,
+            )
 
     def _finish_loading(self) -> None:
         if self.choice.device.type == "cuda":  # the next reader may be on another stream
@@ -117,3 +151,8 @@ def adopt(module: nn.Module) -> Adopted:
         if module not in _adopted or _adopted[module].traits != traits:
             _adopted[module] = Adopted(traits, read_architecture(module))
         return _adopted[module]
+
+
+def engines_of(module: nn.Module) -> list[Engine]:
+    with _adoption_lock:
+        return list(_adopted[module].engines.values()) if module in _adopted else []

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from ncsn_fast.arguments import whole_number
 from ncsn_fast.backends.choice import resolve_device
@@ -15,6 +14,7 @@ from ncsn_fast.data.images import Data, Images, open_images
 from ncsn_fast.data.pictures import find_pictures, picture_shape
 from ncsn_fast.evaluation.features import Extractor, Features, make_extractor
 from ncsn_fast.extras import import_extra
+from ncsn_fast.progress import progress_bar
 
 KERNEL_SUBSET = 1000
 INCEPTION_SPLITS = 10
@@ -47,8 +47,7 @@ def evaluate(
     extractor = make_extractor(features, weights, resolve_device(device))
 
     scores = None
-    hidden = None if progress is None else not progress
-    with tqdm(total=len(generated) + len(real), unit=" images", disable=hidden) as bar:
+    with progress_bar(progress, total=len(generated) + len(real), unit=" images") as bar:
         for images in (generated, real):
             for found, logits in _extract(extractor, images, batch_size):
                 scores = scores or Scores(found.shape[1], min(len(generated), len(real)))

@@ -33,7 +33,7 @@ def race(model: ScoreNetwork, batch_size: int | None, seconds: float, **options:
         ).cpu(),
     }
     each = {name: _fastest(run, seconds) / (STEPS * batch) for name, run in runs.items()}
-    lines = [f"{model.title}, batch {batch} of {sampler.shape}, {sampler.choice}"]
+    lines = [f"{model.title}, batch {batch} of {sampler.shape}, {sampler.source.choice}"]
     for name, taken in each.items():
         line = f"{name:<11} {1000 * taken:10.3f} ms an image-evaluation"
         if model.sampling.steps_per_level:

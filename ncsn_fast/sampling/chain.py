@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ncsn_fast.backends.interface import fallbacks
+from ncsn_fast.backends.failures import explaining_lost_context
+from ncsn_fast.backends.interface import precisions_from
 from ncsn_fast.engine.engine import plain_mode
 from ncsn_fast.sampling.schedule import Schedule
 from ncsn_fast.sampling.steppers import NetworkSource, Source, Stepper
@@ -53,8 +54,9 @@ class Chain:
             bound = RUNAWAY_FACTOR * (1 + self.schedule.sigmas[0] + x.abs().max().item())
         # A level that leaves a precision's range is run again in the next, from the same state and
         # noise. That precision is then passed over until sigma has halved.
-        retry_below = dict.fromkeys(fallbacks(choice.precision if is_network else "fp32"), math.inf)
-        with plain_mode(choice.device), ExitStack() as leases:
+        chosen = choice.precision if is_network else "fp32"
+        retry_below = dict.fromkeys(precisions_from(chosen), math.inf)
+        with explaining_lost_context(choice), plain_mode(choice.device), ExitStack() as leases:
             steppers: dict[str, Stepper] = {}
             x = x.to(choice.device)
             for segment in self.segments:
@@ -72,6 +74,8 @@ class Chain:
                     advance(-len(segment))
                 else:
                     raise FloatingPointError(self._divergence(segment))
+                if precision != chosen:
+                    self.source.count_fallback(precision, len(x) * len(segment))
                 x = state
                 if self.callback:
                     with torch.set_grad_enabled(callers_grad):
@@ -92,7 +96,7 @@ class Chain:
         stepper.state.x.copy_(x)
         for number in segment:
             stepper.state.row.copy_(self.rows[number])
-            stepper.step()
+            stepper.replay()
             advance(1)
         return stepper.state.x.clone()
 

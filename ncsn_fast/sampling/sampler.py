@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from ncsn_fast.arguments import check_flags, whole_number
 from ncsn_fast.backends import philox
 from ncsn_fast.backends.choice import choose, resolve_device
 from ncsn_fast.engine.chunks import in_chunks
 from ncsn_fast.network.settings import Ladder, as_ladder, as_shape
+from ncsn_fast.progress import progress_bar, showing_setup
 from ncsn_fast.sampling.chain import Callback, Chain
 from ncsn_fast.sampling.methods import make_schedule
 from ncsn_fast.sampling.space import Space
@@ -157,12 +157,7 @@ class Sampler:
         count, steps = len(indices), len(self.schedule.steps)
         starts = None if init is None else self._checked_init(init, count)
         chain = Chain(self.source, self.schedule, self.key, self.callback)
-        bar = tqdm(
-            total=count,
-            unit=" images",
-            bar_format=PROGRESS_FORMAT,
-            disable=None if progress is None else not progress,
-        )
+        bar = progress_bar(progress, total=count, unit=" images", bar_format=PROGRESS_FORMAT)
 
         def run_chunk(part: slice) -> Tensor:
             chosen = torch.tensor(indices[part], device="cpu")
@@ -180,7 +175,9 @@ class Sampler:
             def advance(taken: int) -> None:
                 bar.update(min(taken * len(x) / steps, count - bar.n))
 
-            return self.space.to_data(chain.run(x, chosen, imposed, advance), self.clamp).cpu()
+            with showing_setup(progress):
+                x = chain.run(x, chosen, imposed, advance)
+            return self.space.to_data(x, self.clamp).cpu()
 
         with bar:
             limit = self.batch_size or self.source.chunk_size

@@ -4,12 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ncsn_fast.backends.choice import Choice
+from ncsn_fast.backends.failures import after_failure
 from ncsn_fast.backends.interface import Action, Backend, ChainState
+from ncsn_fast.backends.self_test import check_update_alone
 from ncsn_fast.engine.engine import adopt, plain_mode
 from ncsn_fast.network.model import Score
 from ncsn_fast.plan.operations import Plan
@@ -19,18 +22,22 @@ FUNCTION_CHUNK_ELEMENTS = 2**18
 
 @dataclass
 class Stepper:
-    """`step` advances `state.x` by the step that `state.row` describes."""
+    """`replay` advances `state.x` by the step that `state.row` describes."""
 
     state: ChainState
-    step: Action
+    replay: Action
 
 
 class Source(ABC):
     """Lends steppers for one score on one device."""
 
-    choice: Choice
     chunk_size: int
     divide_by_sigma = False  # whether the output has still to be divided
+
+    @property
+    @abstractmethod
+    def choice(self) -> Choice:
+        """The back end in use, which becomes torch if the default one fails."""
 
     @abstractmethod
     def stepper(self, batch: int, masked: bool, precision: str) -> AbstractContextManager[Stepper]:
@@ -39,15 +46,8 @@ class Source(ABC):
     def free_memory(self) -> None:  # noqa: B027
         """Drop whatever is cached."""
 
-
-def _blank_state(x: Tensor, masked: bool) -> ChainState:
-    return ChainState(
-        x=x,
-        row=x.new_zeros(6),
-        seed=x.new_zeros(1, dtype=torch.int64),
-        indices=x.new_zeros(len(x), dtype=torch.int64),
-        known=torch.zeros_like(x) if masked else None,
-    )
+    def count_fallback(self, precision: str, images: int) -> None:  # noqa: B027
+        """Note evaluations that ran in a wider precision than the chosen one."""
 
 
 class FusedStepper(Stepper):
@@ -55,7 +55,7 @@ class FusedStepper(Stepper):
 
     def __init__(self, backend: Backend, plan: Plan, batch: int, masked: bool) -> None:
         self.program = program = backend.program(plan, batch)
-        state = _blank_state(program.x, masked)
+        state = ChainState.blank(program.x, masked)
         label = state.row[0]
 
         def step() -> None:
@@ -70,7 +70,7 @@ class NetworkSource(Source):
     """NCSN or NCSNv2 on the fused engine."""
 
     def __init__(self, module: nn.Module, choice: Choice, shape: tuple[int, ...]) -> None:
-        self.module, self.choice = module, choice  # the engine holds its module weakly
+        self.module = module  # the engine holds its module weakly
         self.engine = engine = adopt(module).engine(module, choice)
         self.plan = engine.plan(shape)
         self.divide_by_sigma = engine.architecture.divide_by_sigma
@@ -78,28 +78,43 @@ class NetworkSource(Source):
             engine.refresh(thorough=True)
             self.chunk_size = engine.backend(self.plan, choice.precision).chunk_size(self.plan)
 
-    def stepper(self, batch: int, masked: bool, precision: str) -> AbstractContextManager[Stepper]:
-        def build() -> FusedStepper:
-            return FusedStepper(self.engine.backend(self.plan, precision), self.plan, batch, masked)
+    @property
+    def choice(self) -> Choice:
+        return self.engine.choice
 
+    def stepper(self, batch: int, masked: bool, precision: str) -> AbstractContextManager[Stepper]:
+        make = partial(FusedStepper, plan=self.plan, batch=batch, masked=masked)
         key = (FusedStepper, batch, *self.plan.input, masked, precision)
-        return self.engine.pool.lease(key, build)
+        return self.engine.pool.lease(key, lambda: self.engine.build(self.plan, precision, make))
 
     def free_memory(self) -> None:
         self.engine.pool.clear()
+
+    def count_fallback(self, precision: str, images: int) -> None:
+        self.engine.count_fallback(precision, images)
 
 
 class FunctionSource(Source):
     """Any `score(x, labels)`, called as it is. Only the update is fused."""
 
     def __init__(self, score: Score, choice: Choice, shape: tuple[int, ...]) -> None:
-        self.score, self.choice, self.shape = score, choice, shape
+        self.score, self._choice, self.shape = score, choice, shape
         self.chunk_size = max(1, FUNCTION_CHUNK_ELEMENTS // torch.Size(shape).numel())
+
+    @property
+    def choice(self) -> Choice:
+        return self._choice
 
     @contextmanager
     def stepper(self, batch: int, masked: bool, precision: str) -> Iterator[Stepper]:
         x = torch.zeros(batch, *self.shape, dtype=torch.float32, device=self.choice.device)
-        state, langevin = _blank_state(x, masked), self.choice.backend_class.langevin
+        state = ChainState.blank(x, masked)
+        if self.choice.backend_class.needs_self_test:
+            try:
+                check_update_alone(self.choice.backend_class, state)
+            except Exception as error:
+                self._choice = after_failure(self.choice, error)
+        langevin = self.choice.backend_class.langevin
 
         def step() -> None:
             score = self.score(x.clone(), state.row[0].long().repeat(batch))

@@ -3,17 +3,19 @@
 import math
 import os
 import time
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
-from tqdm.auto import tqdm
 
+from ncsn_fast.backends.failures import whole_error
 from ncsn_fast.checkpoint.save import describe_module
 from ncsn_fast.network.live import read_architecture
 from ncsn_fast.network.model import ScoreNetwork
 from ncsn_fast.processes import Place
+from ncsn_fast.progress import progress_bar
 from ncsn_fast.sampling.space import Space
 from ncsn_fast.training.batches import Batches
 from ncsn_fast.training.learner import Learner
@@ -23,6 +25,7 @@ from ncsn_fast.training.run import Run
 CHECKPOINT_SECONDS = 60
 LOSS_CHECK_STEPS = 20  # reading the loss makes a GPU wait
 MOST_WORKERS = 8
+REPORT_ATTEMPTS = 2
 
 
 class Loop:
@@ -56,8 +59,9 @@ class Loop:
             self._save()
         elif is_reported(learner.step):
             self._report()  # a kill may have come between the checkpoint and its report
-        hidden = None if progress is None and leads else not (progress and leads)
-        with tqdm(total=steps, initial=learner.step, unit=" steps", disable=hidden) as bar:
+        with progress_bar(
+            leads and progress, total=steps, initial=learner.step, unit=" steps"
+        ) as bar:
             for x in self._loader(range(learner.step, steps)):
                 x = self.space.from_data(x.to(self.place.device, non_blocking=True))
                 self.losses.append(learner.take_step(x))
@@ -108,6 +112,19 @@ class Loop:
         )
 
     def _report(self) -> None:
-        held_out = self.batches.held_out
-        x = self.space.from_data(self.batches.images.batch(held_out)) if held_out else None
-        write_report(self.run.reports, self.learner.step, self.learner.average, x, self.board)
+        """Write the report for this step. No failure of it may stop the run or its resumption."""
+        step, held_out = self.learner.step, self.batches.held_out
+        # One mark for each attempt that has not returned, such as one killed for its memory.
+        marks = [self.run.folder / f".report_{step}_attempt_{k}" for k in range(REPORT_ATTEMPTS)]
+        try:
+            if unused := [mark for mark in marks if not mark.exists()]:
+                unused[0].touch()
+                x = self.space.from_data(self.batches.images.batch(held_out)) if held_out else None
+                write_report(self.run.reports, step, self.learner.average, x, self.board)
+        except Exception as error:
+            warnings.warn(
+                f"the report at step {step} failed, and training goes on: {whole_error(error)}",
+                stacklevel=1,
+            )
+        for mark in marks:
+            mark.unlink(missing_ok=True)

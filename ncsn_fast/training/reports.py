@@ -19,10 +19,15 @@ HELD_OUT_EVALUATIONS = 2048
 GRID_IMAGES = 16
 
 
+def _backend(model: ScoreNetwork) -> str | None:
+    """A fault in a GPU kernel can end the process, which is too much to risk for a report."""
+    return None if model.begin_conv.weight.is_cpu else "torch"
+
+
 @torch.no_grad()
 def held_out_losses(model: ScoreNetwork, x: Tensor) -> list[float]:
     """A value's share of the denoising loss at each level: 0.5 for a score of zero."""
-    sigmas, score = model.sigmas, accelerate(model)
+    sigmas, score = model.sigmas, accelerate(model, backend=_backend(model))
     assert sigmas is not None
     x = x[: max(1, HELD_OUT_EVALUATIONS // len(sigmas))].to(sigmas.device)
     noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
@@ -48,7 +53,9 @@ def write_report(
             for level, loss in enumerate(losses):
                 board.add_scalar(f"held_out_levels/{level:04}", loss, step)
     try:
-        images = sample(model, GRID_IMAGES, seed=0, method="fast", progress=False)
+        images = sample(
+            model, GRID_IMAGES, seed=0, method="fast", backend=_backend(model), progress=False
+        )
     except FloatingPointError:
         return  # an untrained model's chain may diverge, which is no reason to stop training
     images = Space(data_range=model.sampling.data_range).from_data(images)

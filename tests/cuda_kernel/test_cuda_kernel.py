@@ -21,7 +21,7 @@ from ncsn_kernels.statistics import new_statistics
 from tests.cuda_kernel import host
 from tests.goldens import error, reference
 from tests.gpu_kernels.offline import CARDS
-from tests.gpu_kernels.test_kernels import evaluate, every_operation
+from tests.gpu_kernels.rig import evaluate, every_operation
 from tests.helpers import GPU_OR_CPU
 
 _cuda = pytest.importorskip("ncsn_kernels._cuda", reason="built only where nvcc is found")
@@ -74,6 +74,7 @@ def check(case, product, device="cpu"):
     count, mean, squares = statistics.unbind(2)
     assert error((count * mean).sum(1), expected.sum((2, 3))) < 1e-3
     assert error((squares + count * mean**2).sum(1), expected.square().sum((2, 3))) < 1e-3
+    return target, mean
 
 
 @pytest.fixture
@@ -85,6 +86,7 @@ def on_host(monkeypatch, tmp_path):
     return use
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sanitizer", host.SANITIZERS)
 def test_on_the_host_under_a_sanitizer(sanitizer, on_host, tmp_path):
     on_host(host.build(tmp_path, sanitizer))
@@ -93,6 +95,7 @@ def test_on_the_host_under_a_sanitizer(sanitizer, on_host, tmp_path):
             check(case, product)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("product", "edit"),
     [
@@ -109,6 +112,14 @@ def test_the_model_catches_a_planted_fault(product, edit, on_host, tmp_path):
         check(CASES[0], product)
 
 
+def test_a_plane_of_one_pixel_is_its_own_mean(on_host, tmp_path):
+    on_host(host.build(tmp_path))
+    for product in PRODUCTS:
+        target, mean = check((1, 1, 1, 32, 32, 1, False, 1, "elu"), product)
+        assert torch.equal(target.float().flatten(), mean.flatten())
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(GPU_OR_CPU.type == "cuda", reason="Triton is not being interpreted")
 def test_a_plan_with_the_kernel_among_tritons(on_host, tmp_path):
     on_host(host.build(tmp_path))

@@ -1,10 +1,14 @@
 """Run a short plan on the Triton kernels, by a chosen candidate."""
 
+import random
+
 import torch
 
 from ncsn_fast.backends.gpu import backend, binding, candidates
 from ncsn_fast.backends.gpu.candidates import Card
 from ncsn_fast.backends.gpu.trial import Trial
+from ncsn_fast.network.architecture import ACTIVATIONS
+from ncsn_fast.plan.operations import Conv, Plan, Resize, Value
 from tests.goldens import synthetic_weight
 from tests.helpers import GPU_OR_CPU as DEVICE
 
@@ -30,6 +34,31 @@ def weights_of(plan):
     return weights
 
 
+def every_operation(seed, channels, height, width):
+    """A short plan with each kind of operation, and its weights."""
+    pick = random.Random(seed)
+    x, wide = Value(0, 3, height, width), channels + 64
+    a, b, c, d, e, f = (Value(k, channels, height, width) for k in range(1, 7))
+    g, h, i = (Value(k, wide, height // 2, width // 2) for k in range(7, 10))
+    up, out = Value(10, wide, height, width), Value(11, 3, height, width)
+    act, stats, circular = {"activate_input": True}, {"emits_statistics": True}, seed % 2 == 1
+    operations = (
+        Conv("a", x, a, circular=circular, **stats),
+        Conv("b", a, b, "b_norm", dilation=pick.choice([2, 4]), circular=circular, **act),
+        Conv("c", b, c, residuals=(a,), activate_output=True, **act, **stats),
+        Conv("d", c, d, "d_norm", pool="mean"),
+        Conv("e", d, e, pool="max", residuals=(c, d), **stats),
+        Conv("f", e, f, "f_norm", dilation=2, **stats),
+        Conv("g", c, g, kernel=1, halve=True),
+        Conv("h", f, h, "h_norm", halve=True, circular=circular, residuals=(g,), **act, **stats),
+        Conv("i", h, i, "i_norm", **act),
+        Resize("up", i, up),
+        Conv("out", up, out),
+    )
+    plan = Plan(operations, pick.choice(ACTIVATIONS), centre_input=True)
+    return plan, weights_of(plan)
+
+
 def evaluate(engine, plan, weights, x):
     engine.load(plan, weights)
     program = engine.program(plan, len(x))
@@ -46,7 +75,7 @@ def suited(candidate, site):
 
 
 def force(monkeypatch, candidate):
-    monkeypatch.setattr(backend, "best_candidate", lambda site, card: suited(candidate, site))
+    monkeypatch.setattr(backend, "tune", lambda *_: lambda site, card: suited(candidate, site))
 
 
 def trials(plan, weights, precision, names=None):

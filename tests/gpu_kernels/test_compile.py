@@ -8,12 +8,25 @@ from tests.gpu_kernels.offline import CARDS
 from tests.helpers import run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", CARDS)
 def test_machine_code(capability):
     module = "tests.gpu_kernels.check_machine_code"
     assert (
         "cudnn"
         in run(sys.executable, "-m", module, capability, env={"TRITON_INTERPRET": None}).stdout
+    )
+
+
+def test_a_first_call_compiles_all_of_its_kernels_ahead(tmp_path):
+    empty = {
+        "TRITON_INTERPRET": None,
+        "TRITON_CACHE_DIR": str(tmp_path),
+        "XDG_CACHE_HOME": str(tmp_path),
+    }
+    assert (
+        run(sys.executable, "-m", "tests.gpu_kernels.check_compiling", env=empty).stdout
+        == "checked\n"
     )
 
 

@@ -3,6 +3,7 @@
 from functools import partial
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import InterpretedFunction
@@ -35,6 +36,7 @@ def record(backend, action):
     return partial(run_all, launches)
 
 
+@pytest.mark.slow
 def test_one_capture_serves_every_step_seed_and_method(monkeypatch):
     if GPU_OR_CPU.type == "cpu":
         monkeypatch.setattr(TritonBackend, "capture", record)

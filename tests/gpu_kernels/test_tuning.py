@@ -1,12 +1,20 @@
 """The choice among candidates, with made-up times."""
 
+import re
+from contextlib import nullcontext
+from unittest import mock
+
 import pytest
 import torch
 
+from ncsn_fast import FallbackWarning
+from ncsn_fast.backends import choice
 from ncsn_fast.backends.gpu import tuning
+from ncsn_fast.backends.gpu.backend import TritonBackend
 from ncsn_fast.backends.gpu.candidates import CUDNN, MEDIUM, SMALL
 from ncsn_fast.backends.gpu.trial import Trial
 from ncsn_fast.network.architecture import Architecture
+from ncsn_fast.plan.fuse import make_plan
 from tests.gpu_kernels.offline import CARDS, meta_binding
 
 
@@ -14,8 +22,8 @@ from tests.gpu_kernels.offline import CARDS, meta_binding
 def timed(monkeypatch, tmp_path):
     """MEDIUM would be the fastest, but is wrong. Returns the candidates that have been timed."""
     calls, seconds = [], {MEDIUM: 1, SMALL: 2, CUDNN: 3}
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(tuning, "_chosen", {})
+    monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(tuning, "_winners", {})
     monkeypatch.setattr(tuning, "candidates_for", lambda site, card: list(seconds))
     monkeypatch.setattr(Trial, "__init__", lambda self, site, card: None)
     monkeypatch.setattr(Trial, "is_right", lambda self, candidate: candidate != MEDIUM)
@@ -27,18 +35,39 @@ def test_the_fastest_right_candidate_is_kept_on_disk(timed):
     site = meta_binding(Architecture(3, 16), (4, 3, 8, 8))[0].site(1)
     with pytest.warns(UserWarning, match="result is wrong"):
         assert tuning.best_candidate(site, CARDS[90]) == SMALL
-    tuning._chosen.clear()
+    tuning._winners.clear()
     assert tuning.best_candidate(site, CARDS[90]) == SMALL
     assert timed == [SMALL, CUDNN]
 
     (entry,) = tuning.cache_folder().iterdir()
     entry.write_bytes(b"\xff damaged")
-    tuning._chosen.clear()
+    tuning._winners.clear()
     with pytest.warns(UserWarning, match="result is wrong"):
         assert tuning.best_candidate(site, CARDS[90]) == SMALL
     with pytest.warns(UserWarning, match="A100"):
         tuning.best_candidate(site, CARDS[80])
     assert len(timed) == 6
+
+
+@pytest.mark.parametrize(
+    ("capability", "failure", "cause"),
+    [((7, 5), None, "Ampere"), ((9, 0), OSError("no gcc"), "cannot build its launcher.*no gcc")],
+)
+def test_a_card_that_triton_cannot_use_gets_torch(capability, failure, cause, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(choice, "import_module", mock.Mock(side_effect=failure))
+    with pytest.warns(FallbackWarning) if failure else nullcontext():
+        chosen = choice.choose(torch.device("cuda"), None, "fp16")
+    assert chosen.backend == "torch"
+    assert re.search(cause, chosen.reason)
+
+
+def test_an_image_past_32_bit_offsets_is_refused():
+    backend = TritonBackend(torch.device("meta"), "fp16")
+    backend.check_plan(make_plan(Architecture(1, 16), 2**13, 2**13))
+    with pytest.raises(ValueError, match=r"limit of 2\^30"):
+        backend.check_plan(make_plan(Architecture(1, 16), 2**13, 2**13 + 2))
 
 
 def test_running_out_of_memory_is_not_held_against_a_candidate(timed, monkeypatch):

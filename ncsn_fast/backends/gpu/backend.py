@@ -10,16 +10,19 @@ from ncsn_fast.backends.gpu.candidates import Card
 from ncsn_fast.backends.gpu.graphs import Graph
 from ncsn_fast.backends.gpu.launches import run_all
 from ncsn_fast.backends.gpu.site import pack_layer
-from ncsn_fast.backends.gpu.tuning import best_candidate
+from ncsn_fast.backends.gpu.tuning import tune
 from ncsn_fast.backends.interface import Action, Backend, ChainState, Layer
 from ncsn_fast.plan.operations import Conv, Plan
 from ncsn_kernels.langevin import langevin
 
 CHUNK_ELEMENTS_A_MULTIPROCESSOR = 2**18  # of the largest map: two CIFAR-10 images
 MEMORY_SHARE = 1 / 64  # for the largest map; a program and its trials hold about sixteen
+MOST_IMAGE_ELEMENTS = 2**30  # offsets within an image are 32-bit, with room for a tile's overhang
 
 
 class TritonBackend(Backend):
+    needs_self_test = True
+
     def __init__(self, device: torch.device, precision: str) -> None:
         super().__init__(device, precision)
         self.card = Card.of(device)
@@ -27,14 +30,18 @@ class TritonBackend(Backend):
     def pack(self, conv: Conv, plain: Layer, is_first: bool) -> Layer:
         return pack_layer(conv, plain, self.dtype, split_input=is_first)
 
-    def bind(self, plan: Plan, x: Tensor, labels: Tensor, output: Tensor) -> tuple[Action, int]:
-        return self.bind_with(Binding, plan, x, labels, output)
+    def check_plan(self, plan: Plan) -> None:
+        if largest_map(plan) > MOST_IMAGE_ELEMENTS:
+            raise ValueError("a feature map of this image would pass the limit of 2^30 values")
 
-    def bind_with(
-        self, kind: type[Binding], plan: Plan, x: Tensor, labels: Tensor, output: Tensor
-    ) -> tuple[Action, int]:
-        binding = kind(plan, self.layers, x, labels, self.dtype)
-        return partial(run_all, binding.launches(output, self.card, best_candidate)), binding.bytes
+    @property
+    def binding_class(self) -> type[Binding]:
+        return Binding
+
+    def bind(self, plan: Plan, x: Tensor, labels: Tensor, output: Tensor) -> tuple[Action, int]:
+        binding = self.binding_class(plan, self.layers, x, labels, self.dtype)
+        launches = binding.launches(output, self.card, tune(binding, output, self.card))
+        return partial(run_all, launches), binding.bytes
 
     def chunk_size(self, plan: Plan) -> int:
         """Whole waves of images, where there are enough."""

@@ -19,8 +19,6 @@ from ncsn_kernels.pool import pool
 from ncsn_kernels.prologue import Norm, prologue
 from ncsn_kernels.resize import resize
 
-MOST_IMAGE_ELEMENTS = 2**30  # offsets within an image are 32-bit, with room for a tile's overhang
-
 Chooser = Callable[[Site, Card], Candidate]
 
 
@@ -38,8 +36,6 @@ class Binding:
     def __init__(
         self, plan: Plan, layers: Mapping[str, Layer], x: Tensor, labels: Tensor, dtype: torch.dtype
     ) -> None:
-        if largest_map(plan) > MOST_IMAGE_ELEMENTS:
-            raise ValueError("a feature map of this image would pass the limit of 2^30 values")
         self.plan, self.layers, self.x, self.labels = plan, layers, x, labels
         self.maps: dict[Value, Tensor] = {}
         for value in dict.fromkeys(plan.values):

@@ -1,24 +1,20 @@
 """The `cuda` back end: the `triton` one, with its inner 3x3 layers on the CUDA kernel."""
 
 import os
-import warnings
 from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from ncsn_fast.backends.gpu.backend import TritonBackend
 from ncsn_fast.backends.gpu.binding import Binding, Chooser
-from ncsn_fast.backends.gpu.candidates import SMALL, Card
-from ncsn_fast.backends.gpu.launches import Launches, run_all, with_merge
+from ncsn_fast.backends.gpu.candidates import Card
+from ncsn_fast.backends.gpu.launches import Launches, with_merge
 from ncsn_fast.backends.interface import Action
 from ncsn_fast.plan.operations import Conv, Plan
 from ncsn_kernels import fused_conv
 from ncsn_kernels.affine import affine
 from ncsn_kernels.statistics import new_statistics
-
-AGREEMENT = 1e-2  # two fp16 runs of a whole network
 
 
 def inner_product(card: Card) -> str:
@@ -58,30 +54,12 @@ class CudaBinding(Binding):
 
 
 class CudaBackend(TritonBackend):
-    def bind(self, plan: Plan, x: Tensor, labels: Tensor, output: Tensor) -> tuple[Action, int]:
-        if self.dtype != torch.float16:  # the repeat of a level that overflowed
-            return super().bind(plan, x, labels, output)
+    def check_plan(self, plan: Plan) -> None:
+        super().check_plan(plan)
         if not any(suits(conv, plan) for conv in plan.convs):
             raise ValueError("backend 'cuda' cannot run: it needs a width that is a multiple of 32")
-        run, held = self.bind_with(CudaBinding, plan, x, labels, output)
-        self._check(plan, run, x, labels, output)
-        return run, held
 
-    def _check(self, plan: Plan, run: Action, x: Tensor, labels: Tensor, output: Tensor) -> None:
-        """Two runs must match, and the last image be what the Triton kernels make of it."""
-        x.uniform_(generator=torch.Generator(self.device).manual_seed(0))
-        run()
-        first = output.clone()
-        run()
-        expected = torch.empty_like(output[-1:])
-        twin = Binding(plan, self.layers, x[-1:].clone(), labels[-1:].clone(), self.dtype)
-        run_all(twin.launches(expected, self.card, lambda site, card: SMALL))
-        error = ((output[-1:] - expected).norm() / expected.norm()).item()
-        if not expected.isfinite().all():
-            warnings.warn("the CUDA kernel is unchecked: this network overflows fp16", stacklevel=1)
-        elif not torch.equal(first, output):
-            raise RuntimeError(f"the CUDA kernel's results vary on {self.card.name}: use 'triton'")
-        elif not error < AGREEMENT:
-            raise RuntimeError(
-                f"the CUDA kernel is {error:.1%} off on {self.card.name}: use 'triton'"
-            )
+    @property
+    def binding_class(self) -> type[Binding]:
+        """The CUDA kernel has no fp32 form, so Triton repeats the work that overflowed fp16."""
+        return CudaBinding if self.dtype == torch.float16 else Binding

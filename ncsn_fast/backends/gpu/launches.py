@@ -70,6 +70,6 @@ def _with_cudnn(convolution: Convolution, epilogue: Epilogue, tile: Tile) -> Non
         tensor.permute(0, 3, 1, 2) for tensor in (convolution.source, convolution.weight)
     )
     products = convolve(
-        source, weight, convolution.padding, convolution.dilation, convolution.stride
+        source, weight, convolution.padding, convolution.dilation, convolution.stride, search=True
     )
     finish(products.permute(0, 2, 3, 1).contiguous(), epilogue, tile)

@@ -1,7 +1,8 @@
-"""A site's double with random contents, on which candidates are checked and timed."""
+"""Checks and times the candidates for one layer, on random tensors of the layer's shapes."""
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from ncsn_fast.backends.gpu.launches import launches_for, run_all
 from ncsn_fast.backends.gpu.site import Site, pack_layer
 from ncsn_fast.backends.interface import Layer, pad_to
 from ncsn_fast.backends.portable import run_conv, run_prologue
+from ncsn_fast.backends.self_test import image_errors
 
 # Relative L2 errors of an image, by the operands' format. Hopper sums fp8 with fewer bits.
 TOLERANCES = {E4M3: 1e-2, torch.float16: 2e-3, torch.float32: 5e-5}
@@ -52,12 +54,12 @@ class Trial:
                 labels %= len(table)
                 norm = norm._replace(table=pad_to(table, target.shape[3]), labels=labels)
             follower = replace(follower, norm=norm, prepared=torch.empty_like(follower.prepared))
-            self.expected_prepared = run_prologue(
+            self.prepare = partial(
+                run_prologue,
                 replace(conv, activate_input=follower.activates, pool=None),
                 replace(plain, norm=table),
                 like.epilogue.activation,
-                self.expected,
-                labels[self.checked],
+                labels=labels[self.checked],
             )
         weight = pad_to(layer.weight, like.convolution.weight.shape[3])
         self.site = Site(
@@ -81,16 +83,16 @@ class Trial:
     def is_right(self, candidate: Candidate) -> bool:
         """Whether all that the candidate writes agrees with the torch back end, and repeats."""
         site, channels = self.site, self.site.conv.target.channels
-        written = [(site.epilogue.target, self.expected)] if site.epilogue.stores else []
-        if site.follower:
-            written.append((site.follower.prepared, self.expected_prepared))
-        for tensor, _ in written:
+        target, follower = site.epilogue.target, site.follower
+        written = [target] if site.epilogue.stores else []
+        written += [follower.prepared] if follower else []
+        for tensor in written:
             tensor.fill_(math.nan)
         launches, statistics = launches_for(site, candidate, self.card)
 
         def results() -> list[Tensor]:
             run_all(launches)
-            return [tensor.to(_widened(tensor.dtype), copy=True) for tensor, _ in written]
+            return [tensor.to(_widened(tensor.dtype), copy=True) for tensor in written]
 
         first = results()
         if not all(tensor.isfinite().all() for tensor in first):
@@ -98,17 +100,25 @@ class Trial:
         for _ in range(REPEATS if self.device.type == "cuda" else 0):  # a race makes results move
             if not all(map(torch.equal, first, results())):
                 return False
+        expected = [self.expected] if site.epilogue.stores else []
+        if follower:
+            # A norm over one or two pixels magnifies any rounding, so the reference for it starts
+            # from the values that the candidate stored.
+            source = self._planes(target, channels) if follower.norm else self.expected
+            expected.append(self.prepare(source))
         tolerance = TOLERANCES[self.dtype]
-        for tensor, expected in written:
-            rounding = _errors(expected.to(E4M3).float(), expected) if tensor.dtype == E4M3 else 0
-            if not (_errors(self._planes(tensor, channels), expected) < rounding + tolerance).all():
+        for tensor, right in zip(written, expected, strict=True):
+            rounding = image_errors(right.to(E4M3).float(), right) if tensor.dtype == E4M3 else 0
+            if not (
+                image_errors(self._planes(tensor, channels), right) < rounding + tolerance
+            ).all():
                 return False
         if statistics is None:
             return True
         count, mean, squares = statistics[self.checked, ..., :channels].unbind(2)
         sums = [(count * mean).sum(1), (squares + count * mean**2).sum(1)]
         wanted = [self.expected.sum((2, 3)), self.expected.square().sum((2, 3))]
-        return bool((_errors(torch.stack(sums, 1), torch.stack(wanted, 1)) < tolerance).all())
+        return bool((image_errors(torch.stack(sums, 1), torch.stack(wanted, 1)) < tolerance).all())
 
     def seconds(self, candidate: Candidate) -> float:
         return time_launches(launches_for(self.site, candidate, self.card)[0], self.device)
@@ -117,7 +127,3 @@ class Trial:
 def _widened(dtype: torch.dtype) -> torch.dtype:
     """torch has few operations on fp8."""
     return torch.float16 if dtype == E4M3 else dtype
-
-
-def _errors(found: Tensor, expected: Tensor) -> Tensor:
-    return (found - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)

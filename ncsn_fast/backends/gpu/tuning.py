@@ -5,21 +5,27 @@ import math
 import os
 import warnings
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 import triton
+from torch import Tensor
 
 import ncsn_kernels
+from ncsn_fast.backends.failures import context_is_lost, is_out_of_memory, whole_error
 from ncsn_fast.backends.fp8 import E4M3
+from ncsn_fast.backends.gpu.binding import Binding, Chooser
 from ncsn_fast.backends.gpu.candidates import Candidate, Card, candidates_for
+from ncsn_fast.backends.gpu.compiling import compile_in_parallel, needed_compilations
 from ncsn_fast.backends.gpu.graphs import capture_lock
 from ncsn_fast.backends.gpu.site import Site
 from ncsn_fast.backends.gpu.trial import Trial
+from ncsn_fast.backends.interface import Action
 from ncsn_fast.files import atomic_write
+from ncsn_fast.progress import setup_bar
 
-_chosen: dict[str, str] = {}
+_winners: dict[Path, str] = {}  # the cache's entries that this process has read or written
 
 
 def describe(site: Site) -> str:
@@ -43,47 +49,83 @@ def describe(site: Site) -> str:
     return " ".join(text for text, applies in parts.items() if applies)
 
 
+def tune(binding: Binding, output: Tensor, card: Card) -> Chooser:
+    """Compile the binding's kernels, and time the candidates of each kind of layer not yet known.
+
+    Returns the function that gives each layer's winner.
+    """
+    if output.is_cpu:  # the interpreter compiles nothing, and its times mean nothing
+        return lambda site, card: candidates_for(site, card)[0]
+    launches, untuned = contenders(binding, output, card)
+    compile_in_parallel(needed_compilations(launches))
+    for site in setup_bar("timing kernels", untuned):
+        best_candidate(site, card)
+    return best_candidate
+
+
+def contenders(binding: Binding, output: Tensor, card: Card) -> tuple[list[Action], list[Site]]:
+    """All that tuning or the program may launch, and one site of each kind not yet tuned."""
+    untuned: dict[str, Site] = {}
+
+    def contender(rank: int, site: Site, card: Card) -> Candidate:
+        if winner := _remembered(site, card):
+            return winner
+        untuned[describe(site)] = site
+        return candidates_for(site, card)[: rank + 1][-1]
+
+    launches = binding.launches(output, card, partial(contender, 0))
+    most = max((len(candidates_for(site, card)) for site in untuned.values()), default=1)
+    for rank in range(1, most):
+        launches += binding.launches(output, card, partial(contender, rank))
+    return launches, list(untuned.values())
+
+
 def best_candidate(site: Site, card: Card) -> Candidate:
-    candidates = {str(candidate): candidate for candidate in candidates_for(site, card)}
-    source = site.convolution.source
-    if source.is_cpu:  # the interpreter's times mean nothing
-        return next(iter(candidates.values()))
-    batch_class = round(2 * math.log2(len(source))), -(-len(source) // card.multiprocessors)
-    key = repr((_software(), card, source.dtype, batch_class, describe(site), list(candidates)))
-    path = cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
-    if key not in _chosen:
-        with suppress(OSError):
-            _chosen[key] = path.read_text(errors="replace")
-    if _chosen.get(key) not in candidates:
-        with capture_lock:
-            seconds = measure(site, card)
-        _chosen[key] = str(min(seconds, key=seconds.__getitem__))
-        with suppress(OSError), atomic_write(path, durable=False) as file:  # it is only a cache
-            file.write(_chosen[key].encode())
-    return candidates[_chosen[key]]
+    if winner := _remembered(site, card):
+        return winner
+    with capture_lock:
+        seconds = measure(site, card)
+    winner, path = min(seconds, key=seconds.__getitem__), _cache_entry(site, card)
+    _winners[path] = str(winner)
+    with suppress(OSError), atomic_write(path, durable=False) as file:  # it is only a cache
+        file.write(_winners[path].encode())
+    return winner
 
 
 def measure(site: Site, card: Card) -> dict[Candidate, float]:
     """The seconds that each right candidate takes."""
-    trial, seconds = Trial(site, card), {}
+    trial, seconds, faults = Trial(site, card), {}, {}
     for candidate in candidates_for(site, card):
         try:
-            fault = None if trial.is_right(candidate) else "its result is wrong"
-        except (triton.TritonError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            if trial.is_right(candidate):
+                seconds[candidate] = trial.seconds(candidate)
+            else:
+                faults[candidate] = "its result is wrong"
+        except Exception as error:
+            if is_out_of_memory(error) or context_is_lost(site.convolution.source.device):
                 raise
-            fault = str(error).strip().rpartition("\n")[2]
-        if fault is None:
-            seconds[candidate] = trial.seconds(candidate)
-        else:
-            warnings.warn(
-                f"ncsn_fast leaves out '{candidate}' on {card.name}: {fault}", stacklevel=1
-            )
+            faults[candidate] = whole_error(error)
+    causes = "".join(f"\n'{candidate}': {fault}" for candidate, fault in faults.items())
     if not seconds:
-        raise RuntimeError(
-            f"no kernel is right for the layer {describe(site)}: use backend='torch'"
-        )
+        raise RuntimeError(f"no kernel is right for the layer {describe(site)}:{causes}")
+    if faults:
+        warnings.warn(f"ncsn_fast leaves out these kernels on {card.name}:{causes}", stacklevel=1)
     return seconds
+
+
+def _remembered(site: Site, card: Card) -> Candidate | None:
+    path = _cache_entry(site, card)
+    if path not in _winners:
+        with suppress(OSError):
+            _winners[path] = path.read_text(errors="replace")
+    return next((c for c in candidates_for(site, card) if str(c) == _winners.get(path)), None)
+
+
+def _cache_entry(site: Site, card: Card) -> Path:
+    source, candidates = site.convolution.source, candidates_for(site, card)
+    batch_class = round(2 * math.log2(len(source))), -(-len(source) // card.multiprocessors)
+    key = repr((_software(), card, source.dtype, batch_class, describe(site), candidates))
+    return cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
 def cache_folder() -> Path:

@@ -1,0 +1,55 @@
+"""What happens when a back end fails: another takes over, or the user gets the cause."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ncsn_fast.backends.choice import Choice, torch_instead
+
+
+def after_failure(choice: Choice, error: Exception) -> Choice:
+    """The torch back end in the same precision, if it may and can take over. Otherwise raises."""
+    if is_out_of_memory(error) or context_is_lost(choice.device):
+        raise error
+    cause = f"the {choice.backend!r} back end failed on {choice.device}: {whole_error(error)}"
+    if choice.by_name:
+        raise RuntimeError(cause) from error
+    return torch_instead(choice.device, choice.precision, cause)
+
+
+def whole_error(error: BaseException) -> str:
+    """The error's full text, then those of its causes: Triton keeps the reason in the last."""
+    text = "".join(traceback.format_exception_only(error)).strip()
+    return text if error.__cause__ is None else f"{text}\ncaused by {whole_error(error.__cause__)}"
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    on_cpu = "can't allocate memory" in str(error)
+    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def context_is_lost(device: torch.device) -> bool:
+    """After a fault such as an illegal memory access, every CUDA call of the process fails."""
+    try:
+        if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream(device).synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
+@contextmanager
+def explaining_lost_context(choice: Choice) -> Iterator[None]:
+    """Tell the user what to do if a fault inside this block leaves the GPU unusable."""
+    try:
+        yield
+    except RuntimeError as error:
+        if choice.backend == "torch" or not context_is_lost(choice.device):
+            raise
+        raise RuntimeError(
+            f"a fault on {choice.device} has ended this process's use of CUDA. Start a new "
+            f"process, and pass backend='torch' to run without ncsn_fast's GPU kernels. "
+            f"The fault was {whole_error(error)}"
+        ) from error

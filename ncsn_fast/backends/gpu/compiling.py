@@ -1,0 +1,53 @@
+"""Compiles Triton kernels into Triton's disk cache before their first launch, on all cores."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from typing import Any
+
+import triton
+
+from ncsn_fast.backends.gpu.launches import run_all
+from ncsn_fast.backends.interface import Action
+from ncsn_fast.progress import setup_bar
+from ncsn_kernels.launch import compiling_only
+
+MOST_THREADS = 16
+
+Compilation = Callable[[], Any]
+
+
+class _Collector(triton.AsyncCompileMode):
+    """Notes each compilation that Triton asks for, and leaves nothing in its in-memory cache.
+
+    Triton's own mode would leave a failed or interrupted compilation there for good.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(executor=None)
+        self.compilations: dict[str, Compilation] = {}
+
+    def submit(self, key: str, compilation: Compilation, finalize: object) -> None:
+        self.compilations[key] = compilation
+
+
+def needed_compilations(launches: list[Action]) -> list[Compilation]:
+    """One for each distinct kernel that this process has not loaded yet."""
+    with _Collector() as collector, compiling_only():
+        run_all(launches)
+    return list(collector.compilations.values())
+
+
+def compile_in_parallel(compilations: list[Compilation]) -> None:
+    """A kernel that fails here is compiled again at its launch, which raises the error."""
+    threads = ThreadPoolExecutor(min(MOST_THREADS, len(os.sched_getaffinity(0))))
+    try:
+        futures = [threads.submit(compilation) for compilation in compilations]
+        for future in setup_bar("compiling kernels", as_completed(futures), len(futures)):
+            with suppress(Exception):
+                # Triton 3.6 also builds a C launcher for each signature, and caches it.
+                kernel = future.result()
+                triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+    finally:
+        threads.shutdown(cancel_futures=True)

@@ -1,0 +1,38 @@
+"""Compiles a small network's kernels in parallel. It needs a process with the interpreter off."""
+
+import triton
+
+from ncsn_fast.backends.gpu.candidates import candidates_for
+from ncsn_fast.backends.gpu.compiling import compile_in_parallel, needed_compilations
+from ncsn_fast.backends.gpu.launches import launches_for, run_all
+from ncsn_fast.backends.gpu.tuning import contenders
+from ncsn_fast.network.architecture import Architecture
+from tests.gpu_kernels.offline import CARDS, compiling_for, meta_binding
+
+CARD = CARDS[90]
+
+
+def check():
+    """Afterwards tuning and the program find every kernel cached, but the one that failed."""
+    binding, output = meta_binding(Architecture(1, 8), (1, 1, 4, 4))
+    compiled = []
+    triton.knobs.compilation.listener = lambda metadata, cache_hit, **_: (
+        cache_hit or compiled.append(metadata["name"])
+    )
+    with compiling_for(CARD):
+        launches, untuned = contenders(binding, output, CARD)
+        first, *rest = needed_compilations(launches)
+        compile_in_parallel([lambda: 1 / 0, *rest])
+        assert len(compiled) == len(rest) > 5
+        compiled.clear()
+        for site in untuned:
+            for candidate in candidates_for(site, CARD):
+                run_all(launches_for(site, candidate, CARD)[0])
+        run_all(binding.launches(output, CARD, lambda site, card: candidates_for(site, card)[-1]))
+        assert compiled == [first().name] == ["ingest_kernel"]
+        assert needed_compilations(launches) == []
+
+
+if __name__ == "__main__":
+    check()
+    print("checked")

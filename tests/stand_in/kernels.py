@@ -1,0 +1,129 @@
+"""Each Triton kernel in torch, from its launch's arguments: the interpreter would take hours."""
+
+import torch
+import torch.nn.functional as F
+
+from ncsn_fast.backends.fp8 import E4M3, round_inputs
+from ncsn_fast.backends.interface import ChainState, pad_to
+from ncsn_fast.backends.portable import TorchBackend
+from ncsn_fast.network.blocks import make_activation
+from ncsn_fast.network.norm import EPSILON, instance_norm_plus
+from ncsn_kernels import epilogue
+from tests.stand_in.streams import current, current_stream
+from tests.stand_in.tensors import card_of, tensors_in, unobserved
+
+
+def run(kernel, *arguments, grid, warmup, **named):
+    """Replaces the interpreter's `run`."""
+    named |= dict(zip(kernel.arg_names, arguments, strict=False))
+    named = {key: getattr(value, "base", value) for key, value in named.items()}  # descriptors
+    if {card_of(tensor) for tensor in tensors_in(named)} != {current.card}:
+        raise ValueError("Pointer argument cannot be accessed from Triton")
+
+    def work():
+        with unobserved():
+            globals()[kernel.fn.__name__](**named)
+
+    if not warmup:
+        current_stream().submit(work, f"{kernel.fn.__name__} {grid} {named.get('flags')}")
+
+
+def _planes(feature_map):
+    return feature_map.permute(0, 3, 1, 2).float()
+
+
+def _store(feature_map, planes):
+    planes = round_inputs(planes) if feature_map.dtype == E4M3 else planes
+    feature_map.permute(0, 3, 1, 2).copy_(planes)
+
+
+def _normalised(source, statistics, table, labels, REAL_CHANNELS, **_):
+    x = _planes(source)
+    if table is None:
+        return x
+    assert statistics.isfinite().all() or not x.isfinite().all(), "no one gathered the statistics"
+    rows = table[labels.clamp(max=len(table) - 1), :, :REAL_CHANNELS]
+    return pad_to(instance_norm_plus(x[:, :REAL_CHANNELS], rows), *x.shape[1:])
+
+
+def _finish(y, *, bias, first, second, target, activated, statistics, flags, ACTIVATION, **_):
+    activate = make_activation(ACTIVATION)
+    y = y + bias[:, None, None]
+    for flag, residual in ((epilogue.ADD_FIRST, first), (epilogue.ADD_SECOND, second)):
+        y = y + _planes(residual) if flags & flag.value else y
+    if flags & epilogue.ACTIVATE.value:
+        y = activate(y) + 0 * y
+    if flags & epilogue.STATISTICS.value:
+        pixels, mean = y[0, 0].numel(), y.mean((2, 3))
+        squares = (y - mean[..., None, None]).square().sum((2, 3))
+        statistics.zero_()[:, 0] = torch.stack([torch.full_like(mean, pixels), mean, squares], 1)
+    if flags & epilogue.STORE.value:
+        _store(target, y)
+    if flags & epilogue.STORE_ACTIVATED.value:
+        _store(activated, activate(y))
+
+
+def conv_kernel(source, weight, scales, dilation, INPUTS, KERNEL, CIRCULAR, **rest):
+    filters = _planes(weight.reshape(len(weight), KERNEL, KERNEL, -1)[..., :INPUTS])
+    padding = [dilation * ((KERNEL - 1) // 2)] * 4
+    x = F.pad(_planes(source), padding, "circular" if CIRCULAR else "constant")
+    y = F.conv2d(x, filters, stride=2 - KERNEL % 2, dilation=dilation)
+    _finish(y if scales is None else y * scales[:, None, None], **rest)
+    if rest["table"] is not None:
+        tail = {"source": rest["target"], "target": rest["activated"]}
+        prologue_kernel(activates=rest["tail_activates"], **rest | tail)
+
+
+def epilogue_kernel(products, **rest):
+    _finish(_planes(products), **rest)
+
+
+def prologue_kernel(target, activates, ACTIVATION, **rest):
+    x = _normalised(**rest)
+    _store(target, make_activation(ACTIVATION)(x) if activates else x)
+
+
+def pool_kernel(target, MAXIMUM, **rest):
+    _store(target, (F.max_pool2d if MAXIMUM else F.avg_pool2d)(_normalised(**rest), 5, 1, 2))
+
+
+def merge_kernel(statistics, merged, **_):
+    merged.copy_(statistics[:, :1])  # `_finish` puts the whole image in the first tile
+
+
+def resize_kernel(source, target, **_):
+    size = target.shape[1:3]
+    _store(target, F.interpolate(_planes(source), size, mode="bilinear", align_corners=True))
+
+
+def ingest_kernel(x, target, CENTRE, **_):
+    x = 2 * x - 1 if CENTRE else x
+    rounded = x.to(target.dtype).float()
+    _store(target, pad_to(torch.cat([rounded, x - rounded], 1), target.shape[3], *x.shape[2:]))
+
+
+def langevin_kernel(x, output, known, row, indices, seed, **_):
+    TorchBackend.langevin(ChainState(x, row, seed, indices, known), output)
+
+
+def affine_kernel(target, statistics, table, labels, **_):
+    gamma, alpha, beta = table[labels.clamp(max=len(table) - 1)].unbind(1)
+    count, mean, squares = statistics[:, 0].unbind(1)
+    scale = gamma * (squares / count + EPSILON).rsqrt()
+    at_mean = instance_norm_plus(mean[..., None, None], torch.stack([gamma, alpha, beta], 1))
+    target.copy_(torch.stack([scale, at_mean.flatten(1) - scale * mean], 1))
+
+
+def fused_conv(convolution, finishing, affine, activates, product):
+    """Replaces the launcher of the CUDA kernel."""
+
+    def work():
+        with unobserved():
+            x = convolution.source.float()
+            x = x if affine is None else x * affine[:, None, None, 0] + affine[:, None, None, 1]
+            x = make_activation(finishing.activation)(x) if activates else x
+            tile = epilogue.Tile(1, 1, 1, 1)
+            arguments = convolution.arguments(tile, False) | finishing.arguments(tile)
+            conv_kernel(**arguments | {"source": x, "table": None})
+
+    current_stream().submit(work, product)

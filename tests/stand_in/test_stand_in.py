@@ -1,0 +1,28 @@
+"""Runs other tests on the stand-in device, which needs a process of its own."""
+
+import sys
+
+import pytest
+import torch
+
+from tests.helpers import run
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="they run on the GPU itself")
+
+
+def passes_on_the_stand_in(*arguments):
+    report = run(sys.executable, "-m", "pytest", "--stand-in", "-q", *arguments).stdout
+    return "passed" in report and "skipped" not in report
+
+
+def test_the_scenarios():
+    assert passes_on_the_stand_in("tests/test_gpu_scenarios.py")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["on_a_gpu", "accelerate", "editing", "fp8", "fp16_range", "noise", "gpu_check"]
+)
+def test_what_the_gpu_check_will_run(name):
+    too_large = "full_chunk or large_inputs"
+    assert passes_on_the_stand_in(f"tests/test_{name}.py", "-k", f"not ({too_large} or on_a_cpu)")
