@@ -39,6 +39,8 @@ def table(name, with_cuda_kernel, precision):
     for index, op in enumerate(plan.operations):
         if not isinstance(op, Conv):
             continue
+        # In order, since a layer reads the statistics that an earlier one gathered.
+        launches, binding.statistics[op.target] = binding.conv_launches(index, card, best_candidate)
         site = binding.site(index)
         title = describe(site) + " with its norm" * (
             with_cuda_kernel and bool(op.norm) and not op.pool
@@ -47,9 +49,7 @@ def table(name, with_cuda_kernel, precision):
             continue
         seen.add(title)
         if with_cuda_kernel:
-            seconds = {
-                "cuda": time_launches(binding.conv_launches(index, card, best_candidate)[0], DEVICE)
-            }
+            seconds = {"cuda": time_launches(launches, DEVICE)}
         else:
             seconds = measure(site, card)
         cells = [

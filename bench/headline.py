@@ -67,7 +67,7 @@ def ours(workload, n, whole_chain, **engine):
     with gpu_turn:
         caches = "some kernels cached" if cache_folder().exists() else "nothing cached"
         first, second = draw(1), draw(1)
-        report(f"{name}: set-up, {caches}", first - second, "s")
+        report(f"{name}: set-up beside other stages, {caches}", first - second, "s")
         if not whole_chain:
             steps = SHORT_STEPS_A_LEVEL * levels
             each = 1e6 * draw(SHORT_STEPS_A_LEVEL) / (n * steps)

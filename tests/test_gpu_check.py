@@ -1,12 +1,15 @@
 import json
 import shlex
 import sys
+from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 from click.testing import CliRunner
 
-from bench import gpu_check, headline, stages
+from bench import gpu_check, gpu_layers, headline, stages
 from bench.figures import STEP_UNIT, figures_in
+from bench.workloads import WORKLOADS, ncsn
 from tests.helpers import ROOT, environment_with, run
 
 
@@ -79,8 +82,15 @@ def test_the_headline_reports_its_figures_on_a_cpu(command, units):
 
 
 @pytest.mark.gpu
-def test_the_table_of_layers_times_every_candidate():
-    from bench import gpu_layers
+def test_the_tables_of_layers_time_every_kind(monkeypatch):
+    def table(*options):
+        return (
+            CliRunner().invoke(gpu_layers.main, ["mnist", *options], catch_exceptions=False).output
+        )
 
-    result = CliRunner().invoke(gpu_layers.main, ["bundled-batch1"], catch_exceptions=False)
-    assert result.output.count("cudnn 64x128") == result.output.count("\n      ") > 10
+    small = replace(WORKLOADS["mnist"], architecture=ncsn(1, 32), size=(8, 8), gpu_batch=2)
+    monkeypatch.setitem(WORKLOADS, "mnist", small)
+    candidates = table()
+    assert candidates.count("cudnn 64x128") == candidates.count("\n      ") > 10
+    if find_spec("ncsn_kernels._cuda"):
+        assert table("--cuda").count("cuda: ") > 10

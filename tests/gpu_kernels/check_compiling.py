@@ -1,5 +1,7 @@
 """Compiles a small network's kernels in parallel. It needs a process with the interpreter off."""
 
+import warnings
+
 import triton
 
 from ncsn_fast.backends.gpu.candidates import candidates_for
@@ -22,7 +24,9 @@ def check():
     with compiling_for(CARD):
         launches, untuned = contenders(binding, output, CARD)
         first, *rest = needed_compilations(launches)
+        filters = list(warnings.filters)
         compile_in_parallel([lambda: 1 / 0, *rest])
+        assert warnings.filters == filters
         assert len(compiled) == len(rest) > 5
         compiled.clear()
         for site in untuned:

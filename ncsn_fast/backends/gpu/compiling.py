@@ -1,9 +1,10 @@
 """Compiles Triton kernels into Triton's disk cache before their first launch, on all cores."""
 
 import os
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import triton
@@ -41,13 +42,14 @@ def needed_compilations(launches: list[Action]) -> list[Compilation]:
 
 def compile_in_parallel(compilations: list[Compilation]) -> None:
     """A kernel that fails here is compiled again at its launch, which raises the error."""
-    threads = ThreadPoolExecutor(min(MOST_THREADS, len(os.sched_getaffinity(0))))
-    try:
+    with ExitStack() as cleanup:
+        # Triton saves and restores the warning filters, which leaves them changed if threads do it.
+        cleanup.enter_context(warnings.catch_warnings())
+        threads = ThreadPoolExecutor(min(MOST_THREADS, len(os.sched_getaffinity(0))))
+        cleanup.callback(threads.shutdown, cancel_futures=True)
         futures = [threads.submit(compilation) for compilation in compilations]
         for future in setup_bar("compiling kernels", as_completed(futures), len(futures)):
             with suppress(Exception):
                 # Triton 3.6 also builds a C launcher for each signature, and caches it.
                 kernel = future.result()
                 triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
-    finally:
-        threads.shutdown(cancel_futures=True)

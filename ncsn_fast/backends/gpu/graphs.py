@@ -41,8 +41,10 @@ class Graph:
             stream = _capture_stream(device)
             stream.wait_stream(torch.cuda.current_stream(device))
             with torch.cuda.stream(stream):
-                action()  # loading kernels and cuDNN's search cannot be captured
-                stream.synchronize()
+                try:
+                    action()  # loading kernels and cuDNN's search cannot be captured
+                finally:
+                    stream.synchronize()  # after a failure too, before the buffers are freed
                 for attempts_left in reversed(range(CAPTURE_ATTEMPTS)):
                     try:
                         self._record(stream.cuda_stream)

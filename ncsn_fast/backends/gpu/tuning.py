@@ -57,7 +57,9 @@ def tune(binding: Binding, output: Tensor, card: Card) -> Chooser:
     if output.is_cpu:  # the interpreter compiles nothing, and its times mean nothing
         return lambda site, card: candidates_for(site, card)[0]
     launches, untuned = contenders(binding, output, card)
-    compile_in_parallel(needed_compilations(launches))
+    with capture_lock:  # only Triton's launches are held back, so cuDNN searches here
+        compilations = needed_compilations(launches)
+    compile_in_parallel(compilations)
     for site in setup_bar("timing kernels", untuned):
         best_candidate(site, card)
     return best_candidate
