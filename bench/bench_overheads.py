@@ -11,7 +11,7 @@ import torch
 import ncsn_fast
 from bench.workloads import DEVICE, WORKLOADS
 from ncsn_fast.engine.engine import adopt
-from ncsn_fast.jobs.to_disk import Job
+from ncsn_fast.jobs.sample_files import sampling_job
 from ncsn_fast.processes import find_place
 from ncsn_fast.sampling.sampler import Sampler
 
@@ -51,7 +51,9 @@ def bench_writing(to, timed, tmp_path):
     folders = (tmp_path / str(k) for k in itertools.count())
     actions = {
         "memory": lambda: sampler.collect(indices, progress=False),
-        "png": lambda: Job(sampler, next(folders), indices, to).run(find_place(None), False),
+        "png": lambda: sampling_job(sampler, next(folders), indices, to).run(
+            find_place(None), False
+        ),
     }
     timed("128 fast samples to", to, actions[to], len(indices))
 

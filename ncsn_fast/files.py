@@ -1,6 +1,7 @@
 """Writing files and resuming folders, so that a kill at any moment loses nothing."""
 
 import os
+import re
 import reprlib
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -27,11 +28,29 @@ def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def target_of_partial(path: str) -> str | None:
+    """The path that an unfinished file of `atomic_write` was to get. None for any other file."""
+    folder, name = os.path.split(path)
+    match = re.fullmatch(rf"\.(.+)\.[0-9a-f]{{8}}{re.escape(PARTIAL_SUFFIX)}", name)
+    return os.path.join(folder, match[1]) if match else None
+
+
 def remove_partials(folder: Path, is_mine: Callable[[str], bool] = bool) -> None:
     """What killed writers left of the files, by name, that no other process can be writing."""
     for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
-        if is_mine(partial.name[1:].rsplit(".", 2)[0]):
+        if (target := target_of_partial(partial.name)) and is_mine(target):
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def reading_json(path: Path) -> Iterator[None]:
+    """Blame the file if the settings that this block takes from it are not as we write them."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise ValueError(
+            f"the settings in {path} are damaged ({type(error).__name__}: {error})"
+        ) from error
 
 
 def differences(stored: Mapping[str, object], asked: Mapping[str, object]) -> str:

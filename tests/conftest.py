@@ -1,4 +1,6 @@
 import os
+import shlex
+import sys
 from dataclasses import replace
 
 # Workers share the cores, so threads must not spin while they wait.
@@ -7,6 +9,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 import torch
+
+import ncsn_fast
+from ncsn_fast.cli.main import main
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -53,3 +58,25 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder that holds model.safetensors, and returns what it printed."""
+    from tests.helpers import tiny
+
+    monkeypatch.chdir(tmp_path)
+    ncsn_fast.save(tiny(channels=3), "model.safetensors")
+
+    def call(line, fails=False):
+        monkeypatch.setattr(sys, "argv", ["ncsn-fast", *shlex.split(line)])
+        if not fails:
+            main()
+            return capsys.readouterr().out
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        (message,) = capsys.readouterr().err.splitlines()
+        assert stopped.value.code != 0
+        return message
+
+    return call

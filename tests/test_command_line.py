@@ -2,7 +2,6 @@ import errno
 import json
 import os
 import re
-import shlex
 import sys
 
 import numpy as np
@@ -11,30 +10,9 @@ import torch
 from PIL import Image
 
 import ncsn_fast
-from ncsn_fast.cli.main import main
 from ncsn_fast.data.pictures import to_bytes
 from tests.goldens import DATA
 from tests.helpers import COMMAND, TORCHRUN, kill_when, run, tiny
-
-
-@pytest.fixture
-def shell(tmp_path, monkeypatch, capsys):
-    """Runs a command in a folder that holds model.safetensors, and returns what it printed."""
-    monkeypatch.chdir(tmp_path)
-    ncsn_fast.save(tiny(channels=3), "model.safetensors")
-
-    def call(line, fails=False):
-        monkeypatch.setattr(sys, "argv", ["ncsn-fast", *shlex.split(line)])
-        if not fails:
-            main()
-            return capsys.readouterr().out
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        (message,) = capsys.readouterr().err.splitlines()
-        assert stopped.value.code != 0
-        return message
-
-    return call
 
 
 def contents(folder):
@@ -45,13 +23,13 @@ def test_every_format_holds_samples_images(shell, tmp_path):
     expected = ncsn_fast.sample("model.safetensors", 5, seed=7, first=2, steps_per_level=3)
     line = "sample model.safetensors --n 5 --seed 7 --first 2 --steps-per-level 3"
     for k, out in enumerate(["png", "all.npz", "raw --format npy"]):
-        shell(f"{line} --out {out} --grid grid{k}.png --gif chain.gif")
+        shell(f"{line} --out {out} --grid grid{k}.png --gif chain{k}.gif")
     pictures = [np.asarray(Image.open(f"png/{index:06}.png")) for index in range(2, 7)]
     assert np.array_equal(pictures, to_bytes(expected))
     assert np.array_equal(np.load("all.npz")["arr_0"], to_bytes(expected))
     assert np.array_equal(np.load("raw/samples_from_000002.npy"), expected)
     assert len({(tmp_path / f"grid{k}.png").read_bytes() for k in range(3)}) == 1
-    with Image.open("chain.gif") as animation:
+    with Image.open("chain0.gif") as animation:
         assert (animation.n_frames, animation.size) == (10, (28, 18))
     assert json.loads((tmp_path / "png/ncsn_fast.json").read_text())["seed"] == 7
 
@@ -131,6 +109,8 @@ def test_a_full_disk_leaves_no_part_of_a_file(shell, tmp_path, monkeypatch):
         ("sample fashion --n 1 --out a.npy --grid a.npy", "picture's name"),
         ("train . --out run", "outside"),
         ("convert fashion model.safetensors", "exists"),
+        ("convert fashion new.safetensors --step-size -1", "step_size must be a positive"),
+        ("inpaint fashion . --mask model.safetensors --out done", "outside"),
         ("train absent --out run", "no file or folder"),
     ],
 )
@@ -148,7 +128,7 @@ def test_inpaint(shell):
     first, second = (np.asarray(Image.open(f"done/photo_{k}.png")) for k in range(2))
     assert np.array_equal(first[known], pixels[known])
     assert not np.array_equal(first, second)
-    assert "exists" in shell(line, fails=True)
+    assert shell(line).startswith("0 new")
 
 
 def test_info_convert_and_bench(shell):
@@ -171,3 +151,10 @@ def test_help_does_not_wait_for_torch():
     done = run(sys.executable, "-X", "importtime", *COMMAND[1:], "sample", "--help")
     assert "ncsn-fast sample fashion" in done.stdout
     assert not re.search(r"\b(torch|numpy)\b", done.stderr)
+
+
+def test_an_unforeseen_error_is_one_line_unless_the_traceback_is_wanted(shell, monkeypatch):
+    monkeypatch.setattr(ncsn_fast, "save", lambda *_: {}["oops"], raising=False)
+    assert "KeyError: 'oops' (--traceback" in shell("convert fashion a.safetensors", fails=True)
+    with pytest.raises(KeyError):
+        shell("convert fashion a.safetensors --traceback")

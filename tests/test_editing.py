@@ -1,6 +1,7 @@
 """Inpainting and interpolation."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -38,6 +39,25 @@ def test_the_known_half_steers_the_other():
         score, images, torch.arange(4) < 2, completions=5, batch_size=3, **options
     )
     torch.testing.assert_close(result, images.repeat_interleave(5, 0), atol=0.1, rtol=0)
+
+
+def test_images_are_read_in_the_models_units():
+    model, stored = tiny(), torch.randint(256, (2, 1, 8, 8), dtype=torch.uint8)
+    mask = torch.arange(8) < 4
+    assert torch.equal(ncsn_fast.inpaint(model, stored, mask)[..., :4], stored[..., :4] / 255)
+    model.sampling = replace(model.sampling, data_range=(0.0, 255.0))
+    assert torch.equal(ncsn_fast.inpaint(model, stored, mask)[..., :4], stored[..., :4].float())
+    for other in (stored / 255, stored * 16.0):
+        with pytest.raises(ValueError, match=r"lie in \[0, 255\]"):
+            ncsn_fast.inpaint(model, other, mask)
+
+
+def test_complex_images_are_completed_as_two_channels():
+    model, parts, mask = tiny(channels=2), torch.randn(2, 2, 8, 8), torch.rand(2, 8, 8) < 0.5
+    images = torch.complex(parts[:, :1], parts[:, 1:])
+    expected = ncsn_fast.inpaint(model, parts, mask[:, None], seed=0)
+    found = ncsn_fast.inpaint(model, images, mask, seed=0)
+    assert torch.equal(torch.cat([found.real, found.imag], 1), expected)
 
 
 def test_an_empty_mask_is_sampling():

@@ -9,10 +9,13 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import yaml
 
 import ncsn_fast
 from bench.official_style import copy_of
+from ncsn_fast.checkpoint.native import read_safetensors
 from ncsn_fast.checkpoint.published import RELEASES
+from ncsn_fast.checkpoint.torch_file import entries
 from ncsn_fast.network.live import read_architecture
 from ncsn_fast.network.settings import SamplingSettings
 from tests.goldens import DATA, arrays, error, golden
@@ -109,9 +112,8 @@ def test_a_wrong_config_is_named(run, old, new, message):
 
 def test_the_weights_ladder_wins_and_printing_tells(run):
     edit(run / "cifar10.yml", "sigma_begin: 30", "sigma_begin: 7")
-    lines = {
-        line.split()[0]: line for line in str(ncsn_fast.load(run, activation="relu")).splitlines()
-    }
+    model = ncsn_fast.load(run, run / "cifar10.yml", activation="relu")
+    lines = {line.split()[0]: line for line in str(model).splitlines()}
     assert lines["sigmas"].split(None, 1)[1].split() == [
         "20",
         "levels,",
@@ -226,6 +228,9 @@ def test_bad_files_are_named(tmp_path):
         (torch.ones(3), "no state dict"),
         (weights | {"end_conv.bias": torch.tensor([torch.nan])}, "NaN.*end_conv.bias"),
         (weights | {"end_conv.bias": torch.ones(5)}, r"wrong shape: end_conv.bias \[5\]"),
+        (weights | {"begin_conv.weight": torch.ones(4, 3, 3, 3)}, "more input channels"),
+        (weights | {"begin_conv.weight": torch.ones(4, 1, 3)}, "1-D convolutions"),
+        (weights | {"refine1.ema.weight": torch.ones(5)}, "unexpected: refine1.ema"),
         (weights | {"extra.weight": torch.ones(5)}, "unexpected: extra.weight"),
     ]
     for content, message in cases:
@@ -252,6 +257,7 @@ def test_our_file_holds_everything(tmp_path, seed):
 def test_export_in_the_official_layout(tmp_path, conditional):
     model = tiny(conditional=conditional, input_transform="logit")
     ncsn_fast.save(model, tmp_path / "checkpoint.pth")
+    ncsn_fast.save(model, tmp_path / "checkpoint_7.pth")
     stored = torch.load(tmp_path / "checkpoint.pth")
     assert len(stored) == (2 if conditional else 5)
     torch.nn.DataParallel(copy_of(model)).load_state_dict(stored[0])
@@ -277,3 +283,68 @@ def test_a_later_format_is_refused(tmp_path):
     safetensors.torch.save_file(tiny().state_dict(), tmp_path / "model.safetensors", header)
     with pytest.raises(ValueError, match="version 2"):
         ncsn_fast.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda header: "{",
+        lambda header: "[" * 100_000,
+        lambda header: json.dumps(header | {"sampling": None}),
+        lambda header: json.dumps(header | {"sampling": {"shape": "large"}}),
+        lambda header: json.dumps(header | {"sampling": {"data_range": [1, 1]}}),
+        lambda header: json.dumps(header).replace('"base"', '"deepest"'),
+    ],
+)
+def test_a_damaged_header_is_named(tmp_path, damage):
+    path = tmp_path / "model.safetensors"
+    ncsn_fast.save(tiny(), path)
+    tensors, header = read_safetensors(path)
+    safetensors.torch.save_file(
+        tensors, tmp_path / "bad.safetensors", {"ncsn_fast": damage(header)}
+    )
+    with pytest.raises(ValueError, match=r"settings in .*bad\.safetensors are damaged"):
+        ncsn_fast.load(tmp_path / "bad.safetensors")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_files_keep_their_settings(tmp_path, run, dtype):
+    torch.save(tiny(3, levels=232, top=50, width=2).to(dtype).state_dict(), tmp_path / "half.pt")
+    assert ncsn_fast.load(tmp_path).sampling == SamplingSettings((3, 32, 32), 5, 6.2e-6, True)
+    torch.save(ncsn_fast.load(run).to(dtype).state_dict(), run / "checkpoint.pth")
+    assert ncsn_fast.load(run).sampling.step_size == 1.5e-5
+
+
+@pytest.mark.parametrize(
+    ("traits", "golden_config", "dataset"),
+    [
+        ({"conditional": True}, "ncsn_2019/config.yml", "MNIST"),
+        ({}, "ncsnv2_no_ema/cifar10.yml", "CIFAR10"),
+        ({"depth": "deeper"}, "ncsnv2_no_ema/cifar10.yml", "LSUN"),
+        ({"depth": "deepest"}, "ncsnv2_no_ema/cifar10.yml", "FFHQ"),
+    ],
+)
+def test_the_exported_config_has_all_that_its_runner_reads(
+    tmp_path, traits, golden_config, dataset
+):
+    ncsn_fast.save(tiny(**traits), tmp_path / "checkpoint_900.pth")
+    ours, theirs = (
+        yaml.unsafe_load(path.read_text())
+        for path in (tmp_path / "config.yml", CHECKPOINTS / golden_config)
+    )
+    assert type(ours) is type(theirs)
+    ours, theirs = (
+        {k: entries(v) for k, v in entries(config).items()} for config in (ours, theirs)
+    )
+    assert all(ours[name].keys() >= section.keys() for name, section in theirs.items())
+    assert (ours["data"]["dataset"], ours["sampling"]["ckpt_id"]) == (dataset, 900)
+
+
+def test_the_export_names_its_ladder_rightly_or_refuses(tmp_path):
+    model = tiny()
+    model.sigmas = torch.tensor([5, 3, 0.5, 0.01])
+    with pytest.raises(ValueError, match="neither geometric nor evenly spaced"):
+        ncsn_fast.save(model, tmp_path / "checkpoint.pth")
+    model.sigmas = torch.linspace(5, 0.01, 4)
+    ncsn_fast.save(model, tmp_path / "checkpoint.pth")
+    assert yaml.safe_load((tmp_path / "config.yml").read_text())["model"]["sigma_dist"] == "uniform"

@@ -2,6 +2,7 @@ import math
 import signal
 import sys
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import ncsn_fast
 from ncsn_fast.backends import choice, philox
 from ncsn_fast.backends.interface import Backend
 from ncsn_fast.backends.portable import TorchBackend
+from ncsn_fast.network.settings import geometric_ladder
 from ncsn_fast.sampling.sampler import Sampler
 from tests.helpers import GPU_OR_CPU, kill_when, run, tiny
 
@@ -80,6 +82,41 @@ def test_a_callback_watches_changes_and_differentiates():
     ).all()
 
 
+def test_a_callback_may_return_a_numpy_array():
+    def draw(callback):
+        return ncsn_fast.sample(tiny(), 2, seed=0, callback=callback)
+
+    assert torch.equal(draw(lambda x, _: x.cpu().numpy()[..., ::-1]), draw(lambda x, _: x.flip(-1)))
+    assert torch.equal(draw(lambda x, _: x.cpu().numpy().mean()), draw(None))
+
+
+def test_a_network_that_leaves_the_division_to_its_sampler():
+    fork, stock = tiny(divide_by_sigma=False), tiny()
+    assert torch.equal(ncsn_fast.sample(fork, 2, seed=0), ncsn_fast.sample(stock, 2, seed=0))
+    start, ends = torch.rand(2, 1, 8, 8), []
+    for model in (fork, stock):
+        torch.manual_seed(0)
+        ends += ncsn_fast.anneal_Langevin_dynamics(start, model, stock.sigmas, 1, final_only=True)
+    torch.testing.assert_close(*ends)
+
+
+@pytest.mark.parametrize("through_load", [False, True])
+def test_another_ladder_gets_a_step_size_of_its_own(through_load, tmp_path):
+    def lowest_step(model, sigmas):
+        ncsn_fast.save(model, tmp_path / "model.safetensors")
+        if through_load:
+            return Sampler(ncsn_fast.load(tmp_path, sigmas=sigmas)).schedule.steps[-2].step_size
+        return Sampler(tmp_path, sigmas=sigmas).schedule.steps[-2].step_size
+
+    model = tiny()
+    model.sampling = replace(model.sampling, steps_per_level=5)
+    assert lowest_step(model, model.sigmas[1:]) == 2e-5  # the end of its own ladder
+    cifar = geometric_ladder(50, 0.01, 232)
+    assert lowest_step(model, cifar) == pytest.approx(6.2e-6, rel=0.01)  # as published
+    assert lowest_step(model, cifar / 100) == pytest.approx(6.2e-10, rel=0.01)
+    assert lowest_step(tiny(conditional=True), [2, 1, 0.1]) == pytest.approx(2e-3)
+
+
 def test_a_second_call_builds_nothing_and_sees_any_edit(monkeypatch):
     model = tiny()
     before = ncsn_fast.sample(model, 2, seed=0)
@@ -133,6 +170,8 @@ def test_chunks_do_not_grow_with_n():
         ({"steps_per_level": 0}, ValueError, "steps_per_level"),
         ({"steps_per_level": 10**9}, ValueError, "steps_per_level must be under"),
         ({"step_size": 1e6}, FloatingPointError, "diverged at level 0"),
+        ({"sigmas": range(10**12, 0, -1)}, ValueError, "limit of 100,000"),
+        ({"method": "fast", "evaluations": 10**9}, ValueError, "evaluations must be under"),
         ({"sigmas": [0.1, 1]}, ValueError, "descend"),
         ({"init": torch.zeros(3, 1, 8, 8)}, ValueError, "init has shape"),
         ({"method": "ddim"}, ValueError, "choose from"),

@@ -1,5 +1,7 @@
 import csv
+import re
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,7 +14,7 @@ from ncsn_fast.checkpoint.native import read_safetensors
 from ncsn_fast.training import learner, loop
 from ncsn_fast.training.recipe import make_recipe
 from tests.goldens import DATA
-from tests.helpers import COMMAND, TORCHRUN, kill_when, run
+from tests.helpers import COMMAND, TORCHRUN, kill_when, run, tiny
 
 SMALL = {"width": 4, "batch_size": 4, "report_every": 0, "device": "cpu"}
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
@@ -60,6 +62,85 @@ def test_the_ladder_and_range_come_from_the_data(tmp_path):
         rtol=0,
     )
     assert ncsn_fast.sample(tmp_path, 3, **still).max() == pytest.approx(600, abs=30)
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """The least and the greatest value of each batch, as the network is trained on it."""
+    spans, take_step = [], learner.Learner.take_step
+
+    def spy(self, x):
+        spans.append((x.min().item(), x.max().item()))
+        return take_step(self, x)
+
+    monkeypatch.setattr(learner.Learner, "take_step", spy)
+    return spans
+
+
+@pytest.mark.parametrize(
+    ("data", "data_range"),
+    [
+        (BARS.astype(np.uint8), (0, 1)),
+        ((4095 * BARS).astype(np.uint16), (0, 4095)),
+        ((65535 * BARS).astype(np.uint16), None),
+        ((51 * BARS).astype(np.uint8), (0, 0.2)),
+        (1e-3 * BARS, (0, 1e-3)),
+        (2e-3 * BARS - 1e-3, (-1e-3, 1e-3)),
+    ],
+    ids=["a mask", "12 bits", "16 bits", "dark pictures", "small floats", "signed floats"],
+)
+def test_the_scale_suits_the_values(tmp_path, seen, data, data_range):
+    for steps in (1, 2):  # a resumed run keeps it
+        model = ncsn_fast.train(data, tmp_path, steps=steps, dequantize=True, **SMALL)
+    assert model.sampling.data_range == (data_range and pytest.approx(data_range))
+    assert all(0 <= low < 1 / 256 and 255 / 256 < high <= 1 for low, high in seen)
+
+
+def test_fine_tuning_reads_data_in_the_models_units_or_refuses_it(tmp_path, seen):
+    model, options = tiny(), {"steps": 1, "batch_size": 4, "report_every": 0, "device": "cpu"}
+    model.sampling = replace(model.sampling, data_range=(0.0, 255.0))
+    ncsn_fast.train((255 * BARS).astype(np.uint8), tmp_path / "run", init=model, **options)
+    assert seen == [(0, 1)]
+    for data in (BARS, 4095 * BARS):
+        with pytest.raises(ValueError, match=r"lie in \[0, 255\]"):
+            ncsn_fast.train(data, tmp_path / "other", init=model, **options)
+
+
+def test_complex_data_comes_back_complex(tmp_path):
+    data = torch.tensor(BARS - 2j * BARS[::-1])[:, None]
+    model = ncsn_fast.train(data, tmp_path, steps=1, sigmas=[1, 0.1], **SMALL | {"report_every": 1})
+    assert model.sampling.shape == (2, 8, 8)
+    still = ncsn_fast.sample(tmp_path, 3, init=data[:3], step_size=1e-30, denoise=False)
+    torch.testing.assert_close(still, data[:3], atol=1e-5, rtol=0)
+    assert (tmp_path / "reports/samples_000001.png").exists()
+
+
+def test_running_out_of_memory_names_the_batch_size_and_holds_no_folder(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            learner, "ladder_loss", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
+        )
+        with pytest.raises(MemoryError, match="batch of 64: pass a smaller batch_size"):
+            ncsn_fast.train(BARS, tmp_path, steps=1, **SMALL | {"batch_size": 64})
+    ncsn_fast.train(BARS, tmp_path, steps=1, **SMALL)
+    assert state(tmp_path)[1] == 1
+
+
+def test_without_a_terminal_it_logs_its_steps_and_its_resuming(tmp_path, capsys):
+    for steps, progress in ((2, None), (3, None), (4, False)):
+        ncsn_fast.train(BARS, tmp_path, steps=steps, progress=progress, **SMALL)
+    assert re.sub(r"loss [\d.]+", "loss L", capsys.readouterr().err).splitlines() == [
+        "step 1 of 2: loss L",
+        "step 2 of 2: loss L",
+        f"resuming {tmp_path} at step 2 of 3",
+        "step 3 of 3: loss L",
+    ]
+
+
+def test_a_released_run_on_12_bit_data_keeps_its_scale(tmp_path, seen):
+    folder = shutil.copytree(DATA / "run_v1_12_bits", tmp_path / "run")
+    ncsn_fast.train((4095 * BARS).astype(np.uint16), folder, steps=2, **SMALL | {"width": 2})
+    assert seen == [(0, pytest.approx(4095 / 65535))]
 
 
 def test_the_average(tmp_path):

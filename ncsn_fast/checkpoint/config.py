@@ -1,32 +1,36 @@
 """The fields that matter in an official config, however it was saved or typed."""
 
 import argparse
-from collections.abc import Callable, Mapping
+import re
+import reprlib
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
+
+from ncsn_fast.checkpoint.torch_file import Inert, entries
+from ncsn_fast.checkpoint.yaml_file import read_yaml
 
 ConfigSource = str | Path | Mapping[str, Any] | argparse.Namespace
 
-
-class _Loader(yaml.SafeLoader):
-    """Reads Python-tagged nodes as plain data: nothing is imported or called."""
-
-    def construct_plain(self, suffix: str, node: yaml.Node) -> object:
-        if isinstance(node, yaml.MappingNode):
-            return self.construct_mapping(node, deep=True)
-        if isinstance(node, yaml.SequenceNode) and suffix == "tuple":
-            return self.construct_sequence(node, deep=True)
-        return f"<{node.tag}>"
+SECTIONS = ("data", "model", "sampling")
+# Where pickled OmegaConf and ConfigDict objects keep their contents.
+CONTENT_ATTRIBUTES = ("_content", "_val", "_fields", "_value")
 
 
-_Loader.add_multi_constructor("tag:yaml.org,2002:python/", _Loader.construct_plain)
+def _word(value: object) -> str:
+    return _text(value).lower()
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str | int):
+        raise TypeError
+    return str(value)
 
 
 def _flag(value: object) -> bool:
-    return {"true": True, "1": True, "false": False, "0": False}[str(value).lower()]
+    return {"true": True, "1": True, "false": False, "0": False}[_word(value)]
 
 
 def _positive(value: Any) -> float:
@@ -44,15 +48,13 @@ def _count(value: Any) -> int:
 
 def _sides(value: Any) -> tuple[int, int]:
     first, second = value if isinstance(value, list | tuple) else (value, value)
-    return _count(first), _count(second)
-
-
-def _word(value: object) -> str:
-    return str(value).lower()
+    return _count(_contents(first)), _count(_contents(second))
 
 
 FIELDS: dict[str, Callable[[Any], Any]] = {
+    "data.dataset": _word,
     "data.image_size": _sides,
+    "data.image_width": _count,
     "data.channels": _count,
     "data.logit_transform": _flag,
     "data.rescaled": _flag,
@@ -62,51 +64,83 @@ FIELDS: dict[str, Callable[[Any], Any]] = {
     "model.num_classes": _count,
     "model.sigma_dist": _word,
     "model.nonlinearity": _word,
-    "model.normalization": str,
+    "model.normalization": _text,
     "model.ema": _flag,
     "sampling.n_steps_each": _count,
     "sampling.step_lr": _positive,
     "sampling.denoise": _flag,
+    "sampling.consistent": _flag,
 }
+# What forks call some of those fields.
+SYNONYMS = {"data.centered": "data.rescaled", "sampling.nsigma": "sampling.n_steps_each"}
 EXPECTED: dict[object, str] = {
     _flag: "true or false",
+    _word: "a name",
+    _text: "a name",
     _positive: "a positive number",
     _count: "a positive whole number",
     _sides: "one or two sizes",
 }
 
 
-def read_config(source: object, name: str) -> dict[str, Any]:
+def read_config(source: object, name: str, skipped: Collection[str] = ()) -> dict[str, Any]:
     """The FIELDS that are set, by dotted name. `name` says in errors which config is meant."""
-    if not (sections := config_sections(source, name)):
+    top = read_yaml(Path(source).expanduser()) if isinstance(source, str | Path) else source
+    top = _look_up(top, "langevin_config") or top
+    if not any(_as_mapping(_look_up(top, section)) for section in SECTIONS):
         raise ValueError(f"{name} is no NCSN config: it has no data, model or sampling section")
-    fields = {}
-    for field, parse in FIELDS.items():
-        section, key = field.split(".")
-        value = sections.get(section, {}).get(key)
-        if hasattr(value, "tolist"):
-            value = np.asarray(value.tolist()).squeeze().tolist()  # type: ignore[union-attr]
-        if value is None or (isinstance(value, Mapping) and not value):  # DotMap's "unset"
+    fields: dict[str, Any] = {}
+    for key in [*FIELDS, *SYNONYMS]:
+        field, value = SYNONYMS.get(key, key), _look_up(top, key)
+        if isinstance(value, str) and (reference := re.fullmatch(r"\$\{([\w.]+)\}", value)):
+            value = (
+                found if (found := _look_up(top, reference[1])) is not None else value
+            )  # Hydra's
+        if value is None or field in skipped:
             continue
         try:
-            fields[field] = parse(value)
-        except (KeyError, TypeError, ValueError):
-            raise ValueError(f"{name}: {field} is {value!r}, not {EXPECTED[parse]}") from None
+            parsed = FIELDS[field](value)
+        except (KeyError, TypeError, ValueError, OverflowError):
+            if field == "data.dataset":  # it is only a hint, and some forks make it a section
+                continue
+            expected = EXPECTED[FIELDS[field]]
+            raise ValueError(f"{name}: {key} is {reprlib.repr(value)}, not {expected}") from None
+        if fields.setdefault(field, parsed) != parsed:
+            raise ValueError(f"{name}: {key} contradicts {field}")
     return fields
 
 
-def config_sections(source: object, name: str) -> dict[str, Mapping[str, Any]]:
-    """Empty for a file or an object that is something else."""
-    if isinstance(source, str | Path):
-        try:
-            source = yaml.load(Path(source).expanduser().read_bytes(), _Loader)
-        except yaml.YAMLError as error:
-            raise ValueError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
-    top = _as_mapping(source)
-    top = _as_mapping(top.get("langevin_config")) or top
-    sections = {name: _as_mapping(top.get(name)) for name in ("data", "model", "sampling")}
-    return {name: section for name, section in sections.items() if section}
+def is_config(value: object) -> bool:
+    """Whether an object sets any of the FIELDS."""
+    top = _look_up(value, "langevin_config") or value
+    return any(_look_up(top, key) is not None for key in [*FIELDS, *SYNONYMS])
 
 
-def _as_mapping(value: object) -> Mapping[str, Any]:
+def config_inside(stored: object) -> object:
+    """The config that a checkpoint holds under any name, at its top or one level down, or None."""
+    if not isinstance(stored, Mapping):
+        return None
+    items = [stored.get("config"), *stored.values()]
+    inner = (item for outer in items if isinstance(outer, Mapping) for item in outer.values())
+    return next(filter(is_config, [*items, *inner]), None)
+
+
+def _look_up(config: object, dotted: str) -> Any:
+    """None for a field that is not set."""
+    for key in dotted.split("."):
+        config = _contents(_as_mapping(config).get(key))
+    if hasattr(config, "tolist") and not isinstance(config, Mapping):
+        return np.asarray(config.tolist()).squeeze().tolist()
+    return None if isinstance(config, Mapping) and not config else config  # DotMap's "unset"
+
+
+def _contents(value: object) -> object:
+    attributes = entries(value) if isinstance(value, Inert) else {}
+    return next((attributes[key] for key in CONTENT_ATTRIBUTES if key in attributes), value)
+
+
+def _as_mapping(value: Any) -> Mapping[str, Any]:
+    value = _contents(value)
+    if not isinstance(value, Mapping) and hasattr(value, "to_dict"):  # ml_collections
+        value = value.to_dict()
     return value if isinstance(value, Mapping) else getattr(value, "__dict__", {})

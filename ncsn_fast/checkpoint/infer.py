@@ -1,15 +1,21 @@
 """What an official checkpoint leaves unsaid, from its config and the published settings."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ncsn_fast.checkpoint.published import matching_release
 from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.network.settings import SamplingSettings, as_ladder, geometric_ladder
+from ncsn_fast.network.settings import (
+    SamplingSettings,
+    as_ladder,
+    geometric_ladder,
+    same_ladder,
+    uniform_ladder,
+)
 
 FUNCTION_CHOICES = ("activation", "padding", "input_transform", "divide_by_sigma")
 SAMPLING_FIELDS = {
@@ -60,13 +66,40 @@ def apply_config(description: Description, config: Mapping[str, Any], name: str)
     elif "data.logit_transform" in config:
         description.set(origin, input_transform="logit" if config["data.logit_transform"] else None)
     if sides := config.get("data.image_size"):
-        if sides[0] == sides[1]:
+        if "data.image_width" in config:
+            description.set(
+                origin, shape=(architecture.channels, sides[0], config["data.image_width"])
+            )
+        elif sides[0] == sides[1]:
             description.set(origin, shape=(architecture.channels, *sides))
         else:
             description.origins["shape"] = f"{name} gives {list(sides)}, which may be H, W or W, H"
     for setting, key in SAMPLING_FIELDS.items():
         if key in config:
             description.set(origin, **{setting: config[key]})
+    if config.get("sampling.consistent"):
+        cause = f"{name} sets sampling.consistent, so its own are for a chain that we do not run"
+        description.set(cause, steps_per_level=None, step_size=None)
+
+
+def fits_ladder(description: Description, config: Mapping[str, Any]) -> bool:
+    """Whether a config gives no other noise levels than the weights have."""
+    sigmas = description.sigmas
+    levels = description.architecture.norm_levels if sigmas is None else len(sigmas)
+    if levels is not None and config.get("model.num_classes", levels) != levels:
+        return False
+    stated = None if sigmas is None else _ladder(config, "the config")
+    return sigmas is None or stated is None or same_ladder(sigmas, stated)
+
+
+def refuse_lidar_fork(config: Mapping[str, Any], name: str) -> None:
+    """Its weights look like the stock network's, but were trained with circular padding."""
+    is_lidar = re.search("lidar|kitti|nuscenes", config.get("data.dataset", ""))
+    if is_lidar or "data.image_width" in config:
+        raise ValueError(
+            f"{name} has the {'data.dataset' if is_lidar else 'data.image_width'} of a LiDAR fork, "
+            "whose convolutions wrap round: pass padding= with 'circular', or else 'zeros'"
+        )
 
 
 def apply_published(description: Description) -> None:
@@ -114,5 +147,5 @@ def _ladder(config: Mapping[str, Any], name: str) -> Tensor | None:
     if spacing == "geometric":
         return geometric_ladder(top, bottom, levels)
     if spacing == "uniform":
-        return torch.linspace(top, bottom, levels, dtype=torch.float64)
+        return uniform_ladder(top, bottom, levels)
     raise ValueError(f"{name}: model.sigma_dist is {spacing!r}, not geometric or uniform")

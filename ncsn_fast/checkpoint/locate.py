@@ -1,14 +1,19 @@
 """From what a user names to a checkpoint file and the config beside it."""
 
 import re
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Any
 
-from ncsn_fast.checkpoint.config import config_sections
+from ncsn_fast.checkpoint.config import is_config, read_config
+from ncsn_fast.checkpoint.yaml_file import read_head, read_yaml
 
 BUNDLED = Path(__file__).parents[1] / "models"
 RUN_MODEL = "model.safetensors"
 CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors")
 CONFIG_SUFFIXES = (".yml", ".yaml")
+# A YAML file with none of these keys belongs to some other program.
+NCSN_KEYS = re.compile(rb"sigma_begin|n_steps_each|step_lr|nsigma|logit_transform|rescaled")
 
 
 def find_checkpoint(source: str | Path) -> Path:
@@ -41,17 +46,27 @@ def find_checkpoint(source: str | Path) -> Path:
     return files[0]
 
 
-def find_config(checkpoint: Path) -> Path | None:
+def find_config(
+    checkpoint: Path, fits: Callable[[Mapping[str, Any]], bool], skipped: Collection[str]
+) -> Path | None:
+    """Of the NCSN configs beside it whose fields `fits` accepts: config.yml, else the only one."""
     files = _visible_files(checkpoint.parent, CONFIG_SUFFIXES)
-    if (official := checkpoint.with_name("config.yml")) in files:
-        return official
-    files = [file for file in files if config_sections(file, str(file))]
-    if len(files) > 1:
+    files.sort(key=lambda file: file.name != "config.yml")
+    fitting = []
+    for file in files:
+        text = read_head(file).replace(b"\0", b"")  # which makes ASCII of UTF-16
+        if not NCSN_KEYS.search(text) or not is_config(content := read_yaml(file)):
+            continue
+        if fits(read_config(content, file.name, skipped)):
+            if file.name == "config.yml":
+                return file
+            fitting.append(file)
+    if len(fitting) > 1:
         raise ValueError(
             f"several configs lie beside {checkpoint}: pass config= with one of "
-            f"{_names(files)}, or config=False to use none"
+            f"{_names(fitting)}, or config=False to use none"
         )
-    return files[0] if files else None
+    return fitting[0] if fitting else None
 
 
 def model_files(folder: Path) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,13 @@ import safetensors.torch
 from torch import Tensor
 
 from ncsn_fast.checkpoint.infer import FUNCTION_CHOICES, Description
-from ncsn_fast.files import atomic_write
+from ncsn_fast.files import atomic_write, reading_json
 from ncsn_fast.network.architecture import Architecture
 from ncsn_fast.network.settings import SamplingSettings
 
 FORMAT_VERSION = 1
 HEADER_KEY = "ncsn_fast"
+WEIGHTS_TELL = ("channels", "width", "depth", "norm_levels", "norm_keeps_means")
 
 
 def is_safetensors(path: Path) -> bool:
@@ -50,8 +51,12 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any] | No
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from None
-    header = None if text is None else json.loads(text)
-    if header is not None and header["format_version"] > FORMAT_VERSION:
+    if text is None:
+        return tensors, None
+    with reading_json(path):
+        header = json.loads(text)
+        is_later = header["format_version"] > FORMAT_VERSION
+    if is_later:
         raise ValueError(
             f"{path} is in format version {header['format_version']}, and this release reads up "
             f"to {FORMAT_VERSION}: upgrade ncsn_fast"
@@ -65,14 +70,24 @@ def group(tensors: Mapping[str, Tensor], name: str = "") -> dict[str, Tensor]:
     return {key: tensor for (prefix, _, key), tensor in parts if prefix == name}
 
 
-def describe_native(header: Mapping[str, Any], sigmas: Tensor | None) -> Description:
-    fields = header["architecture"]
-    architecture = Architecture(**fields | {"circular_convs": frozenset(fields["circular_convs"])})
-    sampling: dict[str, Any] = {
-        name: tuple(value) if isinstance(value, list) else value
-        for name, value in header["sampling"].items()
-        if value is not None
-    }
+def describe_native(
+    header: Mapping[str, Any], of_weights: Architecture, sigmas: Tensor | None, path: Path
+) -> Description:
+    with reading_json(path):
+        fields = header["architecture"]
+        architecture = Architecture(
+            **fields | {"circular_convs": frozenset(fields["circular_convs"])}
+        )
+        sampling: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in header["sampling"].items()
+            if value is not None
+        }
+        settings = SamplingSettings(**sampling)
+        replace(settings, step_size=None).check()  # an option can still replace a bad step size
+        for name in WEIGHTS_TELL:
+            if getattr(architecture, name) != getattr(of_weights, name):
+                raise ValueError(f"its {name} is not that of the weights")
     known = [*FUNCTION_CHOICES, *sampling, *([] if sigmas is None else ["sigmas"])]
     origins = dict.fromkeys(known, "from the file")
-    return Description(architecture, sigmas, SamplingSettings(**sampling), origins)
+    return Description(architecture, sigmas, settings, origins)

@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ncsn_fast.network.architecture import Architecture
 from ncsn_fast.network.ladder import LOWEST_SIGMA
-from ncsn_fast.network.settings import geometric_ladder
+from ncsn_fast.network.settings import geometric_ladder, same_ladder
 
 
 class Release(NamedTuple):
@@ -45,6 +44,6 @@ def matching_release(architecture: Architecture, sigmas: Tensor | None) -> Relea
         for release in RELEASES.values()
         if release.conditional == architecture.conditional
         and release.levels == levels
-        and (sigmas is None or torch.allclose(sigmas, release.sigmas, rtol=1e-4, atol=0))
+        and (sigmas is None or same_ladder(sigmas, release.sigmas))
     ]
     return max(matches, key=lambda release: release.channels == architecture.channels, default=None)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
-from ncsn_fast.checkpoint.config import config_sections, read_config
+from ncsn_fast.checkpoint.config import is_config, read_config
 from ncsn_fast.checkpoint.infer import Description, apply_config, apply_published, describe
 from ncsn_fast.checkpoint.native import is_safetensors, read_safetensors, write_native
 from ncsn_fast.checkpoint.official import write_official
@@ -25,6 +25,7 @@ def save(model: nn.Module, path: str | Path) -> None:
     if path.is_file() and is_safetensors(path) and "training" in (read_safetensors(path)[1] or {}):
         raise FileExistsError(f"{path} holds a training run's state: save under another name")
     description = describe_module(module, read_architecture(module))
+    description.sampling.check()
     write = write_official if path.suffix in (".pth", ".pt") else write_native
     write(path, description, dict(module.named_parameters()))
 
@@ -44,7 +45,7 @@ def describe_module(module: nn.Module, architecture: Architecture) -> Descriptio
         return Description(architecture, ladder, module.sampling, module.origins)
     description = describe(architecture, sigmas)
     config, name = getattr(module, "config", None), "the module's config"
-    if config_sections(config, name):
+    if is_config(config):
         apply_config(description, read_config(config, name), name)
         description.architecture = architecture  # the probe has seen what the module really does
     apply_published(description)

@@ -1,4 +1,4 @@
-"""Read the .pth layouts of the official releases and their forks, running no code from them."""
+"""Reads a file that `torch.save` wrote, and runs no code from it."""
 
 import argparse
 import collections
@@ -6,52 +6,37 @@ import re
 import threading
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Weights = dict[str, Tensor]
+from ncsn_fast.limits import MOST_PICKLED_CLASSES
 
-WEIGHT_KEYS = ("model_state", "state_dict", "model_state_dict", "model")
-EMA_KEYS = ("ema_state", "ema")
+MOST_NESTING = 64
+MODULE_SLOTS = ("_modules", "_parameters", "_buffers")  # of a pickled nn.Module
 
 # torch's allow-list is one global set, which `safe_globals` edits on entry and exit.
 _allow_list_lock = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Contents:
-    weights: Weights
-    ema_weights: Weights | None = None
-    config: object = None
+class Inert:
+    """Takes the place of any class or function that a file names. It only keeps attributes."""
+
+    container: type | None = None  # what to build instead, for a subclass of dict or list
+
+    def __new__(cls, *arguments: object) -> Any:
+        return super().__new__(cls) if cls.container is None else cls.container()
+
+    def __setstate__(self, state: object) -> None:
+        for part in state if isinstance(state, tuple) else [state]:
+            vars(self).update(part if isinstance(part, dict) else {})
 
 
-def read_torch_file(path: Path) -> Contents:
-    stored = unpickle(path)
-    weights, ema, config = stored, None, None
-    if isinstance(stored, list | tuple) and stored:
-        weights, ema = stored[0], stored[4] if len(stored) > 4 else None
-    elif isinstance(stored, Mapping):
-        weights = next((stored[key] for key in WEIGHT_KEYS if key in stored), stored)
-        ema = next((stored[key] for key in EMA_KEYS if key in stored), None)
-        config = stored.get("config")
-    if not _is_state_dict(weights):
-        raise ValueError(f"{path} holds no state dict in a known layout")
-    return Contents(
-        without_prefixes(weights), without_prefixes(ema) if _is_state_dict(ema) else None, config
-    )
-
-
-def without_prefixes(weights: Mapping[str, Tensor]) -> Weights:
-    """Drop what DataParallel, DDP and `torch.compile` put before each key."""
-    return {re.sub(r"^(module\.|_orig_mod\.)+", "", key): value for key, value in weights.items()}
-
-
-def unpickle(path: Path) -> Any:
+def read_torch_file(path: Path) -> Any:
+    """Tensors and plain data as they were saved, and any other object as an `Inert` one."""
     with path.open("rb") as file:
         head = file.read(256).removeprefix(b"\xef\xbb\xbf").lstrip()
     if not head:
@@ -60,28 +45,74 @@ def unpickle(path: Path) -> Any:
         raise ValueError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
     if head.startswith(b"<"):
         raise ValueError(f"{path} is an HTML page, not a checkpoint: download the file again")
-    try:
-        with _allow_list_lock, warnings.catch_warnings(action="ignore"):
-            allowed = torch.serialization.get_safe_globals()
-            with torch.serialization.safe_globals([c for c in _plain_data() if c not in allowed]):
-                return torch.load(path, map_location="cpu", weights_only=True)
-    except MemoryError:
-        raise
-    except Exception as error:  # torch raises a dozen types on damaged files
-        if named := re.search(r"GLOBAL (\S+)", str(error)):
+    # torch's restricted reader stops at each class that it does not know, and names it.
+    stand_ins: dict[str, type[Inert]] = {}
+    for _ in range(MOST_PICKLED_CLASSES):
+        try:
+            return _load(path, stand_ins, mmap=head.startswith(b"PK"))
+        except MemoryError:
+            raise
+        except Exception as error:  # torch raises a dozen types on damaged files
+            if not _add_stand_in(stand_ins, str(error), path):
+                raise ValueError(
+                    f"{path} is truncated, damaged or not a PyTorch checkpoint"
+                ) from error
+    raise ValueError(f"{path} names over {MOST_PICKLED_CLASSES} classes: save the state dict alone")
+
+
+def named_tensors(stored: object) -> dict[str, Tensor]:
+    """Every tensor inside the containers and objects, by its path, such as "ema.shadow.0"."""
+    found: dict[str, Tensor] = {}
+    seen: set[int] = set()
+
+    def visit(value: object, path: tuple[str, ...]) -> None:
+        if isinstance(value, Tensor):
+            found[".".join(part for part in path if part not in MODULE_SLOTS)] = value
+        elif id(value) not in seen and len(path) < MOST_NESTING:
+            seen.add(id(value))
+            for key, item in entries(value).items():
+                visit(item, (*path, key if isinstance(key, str) else _key_text(key)))
+
+    visit(stored, ())
+    return found
+
+
+def entries(value: object) -> Mapping[Any, object]:
+    """A container's items, or a pickled object's attributes."""
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if isinstance(value, Inert | argparse.Namespace):
+        return vars(value)
+    return value if isinstance(value, Mapping) else {}
+
+
+def _key_text(key: object) -> str:
+    return str(key) if isinstance(key, int) else type(key).__name__
+
+
+def _load(path: Path, stand_ins: dict[str, type[Inert]], mmap: bool) -> Any:
+    wanted = [*_plain_data(), *((kind, name) for name, kind in stand_ins.items())]
+    with _allow_list_lock, warnings.catch_warnings(action="ignore"):
+        allowed = torch.serialization.get_safe_globals()
+        with torch.serialization.safe_globals([item for item in wanted if item not in allowed]):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+
+
+def _add_stand_in(stand_ins: dict[str, type[Inert]], complaint: str, path: Path) -> bool:
+    """Answer one complaint of torch's reader. Returns False if no stand-in would help."""
+    if named := re.search(r"GLOBAL (\S+)", complaint):
+        name = named[1] if "." in named[1] else f"builtins.{named[1]}"
+        if name in stand_ins:  # torch blocks modules such as os, whatever stands in for them
             raise ValueError(
-                f"{path} names the Python object {named[1]}, and loading that could run code: "
+                f"{path} names the Python object {name}, and loading that could run code: "
                 "save the state dict alone"
             ) from None
-        raise ValueError(f"{path} is truncated, damaged or not a PyTorch checkpoint") from error
-
-
-def _is_state_dict(value: object) -> TypeGuard[Weights]:
-    return (
-        isinstance(value, Mapping)
-        and len(value) > 0
-        and all(isinstance(key, str) and isinstance(item, Tensor) for key, item in value.items())
-    )
+        stand_ins[name] = type(name, (Inert,), {"__module__": "inert"})
+        return True
+    filled = re.search(r"Can only (SETITEM|append|extend).*<class 'inert\.(\S+)'>", complaint)
+    if filled:
+        stand_ins[filled[2]].container = collections.OrderedDict if filled[1].isupper() else list
+    return bool(filled)
 
 
 def _plain_data() -> list[Any]:

@@ -11,6 +11,7 @@ from ncsn_fast.cli.options import (
     COUNT,
     PATH,
     device_option,
+    layout_option,
     progress_option,
     sigmas_option,
     sizes,
@@ -33,7 +34,7 @@ from ncsn_fast.cli.options import (
 @click.option("--ema", type=float, help="The average's decay; 0 for none. Default: 0.999.")
 @click.option("--loss", help="denoising (the default) or sliced.")
 @click.option("--image-size", type=sizes, help="SIDE or HxW, to fit pictures to.")
-@click.option("--layout", help="nchw or nhwc, where an array leaves it open.")
+@layout_option
 @switch("flip", "Mirror half of the images.")
 @switch("dequantize", "Add noise of one 8-bit step.")
 @sigmas_option
@@ -48,7 +49,7 @@ from ncsn_fast.cli.options import (
 def train(data: str, out: Path, image_size: tuple[int, ...] | None, **options: Any) -> None:
     """Train a model. The same command resumes a stopped run.
 
-    DATA is a folder of pictures, a .npy, .npz or IDX file, or mnist, fashion-mnist or cifar10.
+    DATA is a folder of pictures or arrays, one such file, or mnist, fashion-mnist or cifar10.
 
     \b
     ncsn-fast train photos --out run --width 32 --steps 20000
@@ -60,7 +61,7 @@ def train(data: str, out: Path, image_size: tuple[int, ...] | None, **options: A
 
 @click.command()
 @click.argument("samples")
-@click.option("--reference", required=True, help="Real data, as for train.")
+@click.option("--reference", required=True, help="Real data, as for train, or its FID statistics.")
 @click.option("--features", default="inception", help="Or a Hugging Face model's name.")
 @click.option("--weights", type=PATH, help="Inception's weights, instead of downloading them.")
 @click.option("--batch-size", type=COUNT, default=64)

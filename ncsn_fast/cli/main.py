@@ -25,22 +25,40 @@ def cli() -> None:
     """
 
 
-for command in (sampling.sample, sampling.inpaint, learning.train, learning.evaluate):
-    cli.add_command(command)
-for command in (models.info, models.convert, models.bench):
+def _note_traceback(context: click.Context, option: click.Parameter, wanted: bool) -> None:
+    context.ensure_object(dict)["traceback"] = wanted
+
+
+for command in (
+    *(sampling.sample, sampling.inpaint, learning.train, learning.evaluate),
+    *(models.info, models.convert, models.bench),
+):
+    click.option(
+        "--traceback",
+        is_flag=True,
+        is_eager=True,
+        expose_value=False,
+        callback=_note_traceback,
+        help="Show where an error came from.",
+    )(command)
     cli.add_command(command)
 
 
 def main() -> None:
+    switches: dict[str, bool] = {}
     try:
-        cli(prog_name="ncsn-fast", standalone_mode=False)
+        cli(prog_name="ncsn-fast", standalone_mode=False, obj=switches)
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message())
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
     except click.Abort:
         _fail("interrupted", 130)
-    except EXPECTED_ERRORS as error:
+    except Exception as error:
+        if switches.get("traceback"):
+            raise
+        if not isinstance(error, EXPECTED_ERRORS):
+            _fail(f"{type(error).__name__}: {error} (--traceback shows where)", 1)
         _fail(_with_flags(str(error) or type(error).__name__), 1)
 
 
@@ -53,6 +71,7 @@ def _with_flags(message: str) -> str:
         if isinstance(option, click.Option)
     }
     message = message.replace("config=False", "--no-config").replace("=True or False", "=")
+    message = message.replace("ema=False", "--no-ema").replace("ema=True", "--ema")
     return re.sub(r"\b(\w+)=(?!\w)", lambda match: flags.get(match[1], match[0]), message)
 
 

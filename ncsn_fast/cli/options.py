@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ncsn_fast.limits import MOST_EVALUATIONS, MOST_LEVELS
+
 if TYPE_CHECKING:
     from ncsn_fast.network.model import ScoreNetwork
 
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
-LOAD_NAMES = ("ema", "shape", "sigmas", "activation", "padding", "divide_by_sigma")
+STEPS = click.IntRange(1, MOST_EVALUATIONS - 1)
+LOAD_NAMES = ("ema", "entry", "shape", "sigmas", "activation", "padding", "divide_by_sigma")
 
 
 def sizes(text: str) -> tuple[int, ...]:
@@ -24,9 +27,11 @@ def ladder(text: str) -> list[float]:
     """TOP:BOTTOM:LEVELS for a geometric ladder, or every level with commas between."""
     if ":" not in text:
         return [float(sigma) for sigma in text.split(",")]
+    top, bottom, levels = text.split(":")
+    if int(levels) > MOST_LEVELS:  # refused here, before the wait for torch
+        raise click.BadParameter(f"{int(levels):,} levels are over the limit of {MOST_LEVELS:,}")
     from ncsn_fast.network.settings import geometric_ladder
 
-    top, bottom, levels = text.split(":")
     return geometric_ladder(float(top), float(bottom), int(levels)).tolist()
 
 
@@ -47,9 +52,10 @@ sigmas_option = click.option(
     "--sigmas", type=ladder, help="TOP:BOTTOM:LEVELS, or a list with commas."
 )
 device_option = click.option("--device", help="cpu, cuda, cuda:1, ... Default: the best present.")
+layout_option = click.option("--layout", help="nchw, nhwc or nhw, where an array leaves it open.")
 progress_option = switch("progress", "Default: a bar on terminals only.")
 step_options = together(
-    click.option("--steps-per-level", type=COUNT, help="Langevin steps at each noise level."),
+    click.option("--steps-per-level", type=STEPS, help="Langevin steps at each noise level."),
     click.option("--step-size", type=float, help="The step at the lowest level (step_lr)."),
 )
 model_options = together(
@@ -57,6 +63,7 @@ model_options = together(
     click.option("--config", type=PATH, help="Default: the one in or beside the checkpoint."),
     click.option("--no-config", is_flag=True, help="Read no config."),
     switch("ema", "Default: the EMA weights, if there are some."),
+    click.option("--entry", help="Which set of weights, if the file holds several."),
     click.option("--shape", type=sizes, help="CxHxW or HxW."),
     sigmas_option,
     click.option("--input-transform", help="logit, rescaled or none."),
@@ -73,7 +80,7 @@ chain_options = together(
     click.option("--seed", type=int, default=0, show_default=True),
     click.option("--first", type=click.IntRange(min=0), default=0, help="The first image's index."),
     click.option("--method", help="langevin (the published chain), fast or consistent."),
-    click.option("--evaluations", type=COUNT, help="The budget of fast and consistent."),
+    click.option("--evaluations", type=STEPS, help="The budget of fast and consistent."),
     step_options,
     switch("denoise", "End with a denoising step."),
     switch("clamp", "Default: for pictures only."),

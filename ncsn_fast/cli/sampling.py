@@ -1,18 +1,37 @@
 """`sample` and `inpaint`."""
 
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import ncsn_fast
-from ncsn_fast.cli.options import COUNT, PATH, chain_options, model_options, take_model
+from ncsn_fast.cli.options import (
+    PATH,
+    chain_options,
+    layout_option,
+    model_options,
+    take_model,
+)
+from ncsn_fast.limits import MOST_COMPLETIONS, MOST_IMAGES_A_COMMAND
+
+if TYPE_CHECKING:
+    from ncsn_fast.jobs.to_disk import Job
+    from ncsn_fast.network.model import ScoreNetwork
+    from ncsn_fast.processes import Place
 
 GRID_IMAGES, GIF_IMAGES = 100, 16
 
 
 @click.command()
-@click.option("--n", "-n", type=COUNT, required=True, help="How many images.")
+@click.option(
+    "--n",
+    "-n",
+    type=click.IntRange(1, MOST_IMAGES_A_COMMAND),
+    required=True,
+    help="How many images.",
+)
 @click.option("--out", type=PATH, required=True, help="A folder, or a .npz or .npy file.")
 @click.option(
     "--format",
@@ -41,9 +60,10 @@ def sample(
     ncsn-fast sample fashion --n 16 --method fast --out samples.npz
     torchrun --nproc-per-node 2 -m ncsn_fast sample fashion -n 16 --out shared
     """
-    from ncsn_fast.data.pictures import SUFFIXES, save_grid
-    from ncsn_fast.jobs.animation import save_animation
-    from ncsn_fast.jobs.to_disk import Job
+    from ncsn_fast.data.arrays import complex_as_channels
+    from ncsn_fast.data.pictures import SUFFIXES, encode_grid
+    from ncsn_fast.jobs.animation import encode_animation
+    from ncsn_fast.jobs.sample_files import sampling_job, write_preview
     from ncsn_fast.processes import find_place
     from ncsn_fast.sampling.sampler import Sampler
     from ncsn_fast.sampling.space import Space
@@ -55,16 +75,15 @@ def sample(
     place = find_place(options.pop("device"), options["backend"])
     model = take_model(options)
     sampler = Sampler(model, device=place.device, **options)
-    job = Job(sampler, out, range(first, first + n), file_format)
-    drawn, whole = job.run(place, progress if place.rank == 0 else False)
+    indices, previews = range(first, first + n), [path for path in (grid, gif) if path]
+    job = sampling_job(sampler, out, indices, file_format, previews)
+    whole = _run(job, model, place, out, progress)
     if whole and grid:
         unit = Space(data_range=sampler.space.data_range)
-        save_grid(unit.from_data(job.output.head(GRID_IMAGES)), grid)
+        images = unit.from_data(complex_as_channels(job.output.head(GRID_IMAGES)))
+        write_preview(job.record, grid, lambda file: encode_grid(images, file, grid.suffix))
     if gif and place.rank == 0:
-        save_animation(sampler, job.indices[:GIF_IMAGES], gif)
-    click.echo(f"{drawn} new images in {out}" + f" from rank {place.rank}" * (place.world > 1))
-    for precision, count in ncsn_fast.fallback_counts(model).items():
-        click.echo(f"{count:,} image-evaluations fell back on {precision}")
+        write_preview(job.record, gif, partial(encode_animation, sampler, indices[:GIF_IMAGES]))
 
 
 @click.command()
@@ -74,18 +93,40 @@ def sample(
     "--mask",
     type=click.Path(exists=True, path_type=Path),
     required=True,
-    help="White or true where a pixel is known.",
+    help="White or true where a pixel is known. A transparent part is the hole.",
 )
-@click.option("--out", type=PATH, required=True, help="A new folder, or a new .npy file.")
-@click.option("--completions", type=COUNT, default=1, help="For each image.")
+@click.option("--out", type=PATH, required=True, help="A folder, or a .npy file.")
+@click.option(
+    "--completions", type=click.IntRange(1, MOST_COMPLETIONS), default=1, help="For each image."
+)
+@layout_option
 @chain_options
-def inpaint(images: Path, mask: Path, out: Path, **options: Any) -> None:
-    """Fill in what a mask leaves open, in a picture, a folder of them or an array.
+def inpaint(images: Path, mask: Path, out: Path, progress: bool | None, **options: Any) -> None:
+    """Fill in what a mask leaves open. Run again, it draws only what is missing.
+
+    IMAGES is a picture, an array, or a folder of either.
 
     \b
     ncsn-fast inpaint fashion shoe.png --mask left_half.png --completions 4 --out completed
     """
-    from ncsn_fast.jobs.inpaint_files import inpaint_files
+    from ncsn_fast.jobs.inpaint_files import inpainting_job, read_mask
+    from ncsn_fast.processes import find_place
+    from ncsn_fast.sampling.inpainting import Inpainting
 
-    count = inpaint_files(take_model(options), images, mask, out, **options)
-    click.echo(f"{count} images in {out}")
+    if out.suffix != ".npy" and out.resolve().is_relative_to(images.resolve()):
+        raise ValueError(f"put --out outside {images}, where its pictures would count as input")
+    place = find_place(options.pop("device"), options["backend"])
+    model = take_model(options)
+    task = Inpainting(model, images, read_mask(mask), device=place.device, **options)
+    _run(inpainting_job(task, out), model, place, out, progress)
+
+
+def _run(
+    job: "Job", model: "ScoreNetwork", place: "Place", out: Path, progress: bool | None
+) -> bool:
+    """Draw this process's share, and say what it did. Returns whether the output is whole."""
+    drawn, whole = job.run(place, progress)
+    click.echo(f"{drawn} new images in {out}" + f" from rank {place.rank}" * (place.world > 1))
+    for precision, count in ncsn_fast.fallback_counts(model).items():
+        click.echo(f"{count:,} image-evaluations fell back on {precision}")
+    return whole

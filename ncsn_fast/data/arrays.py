@@ -1,40 +1,75 @@
-"""Arrays of images: .npy, .npz and IDX files."""
+"""Arrays of images: .npy, .npz, .pt and IDX files."""
 
 import gzip
+import tokenize
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-LAYOUTS = ("nchw", "nhwc")
+from ncsn_fast.checkpoint.torch_file import named_tensors, read_torch_file
+
+NUMPY_SUFFIXES, TORCH_SUFFIXES = (".npy", ".npz"), (".pt", ".pth")
+ARRAY_SUFFIXES = NUMPY_SUFFIXES + TORCH_SUFFIXES
+LAYOUTS = ("nchw", "nhwc")  # of four dimensions; three are always "nhw"
 USUAL_KEYS = ("arr_0", "x_train", "images")
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 MOST_PICTURE_CHANNELS = 4
+DAMAGE = (
+    ValueError,
+    EOFError,
+    SyntaxError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    gzip.BadGzipFile,
+    zlib.error,
+)
+
+
+class NoImages(ValueError):
+    """A file can be read, but holds no one array that could be images."""
 
 
 def read_array(path: Path) -> np.ndarray:
-    """A .npy file is mapped, not read."""
+    """A .npy or .pt file is mapped, not read."""
+    suffix = path.suffix.lower()
     try:
-        if path.suffix.lower() not in (".npy", ".npz"):
+        if suffix in TORCH_SUFFIXES:
+            return as_array(_only_images(named_tensors(read_torch_file(path))))
+        if suffix not in NUMPY_SUFFIXES:
             return _read_idx(path)
         stored = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(stored, np.ndarray):
             return stored
         with stored:
-            return _only_images(stored)
-    except (ValueError, EOFError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
+            return _only_images(stored)  # type: ignore[no-any-return]
+    except DAMAGE as error:
+        kind = NoImages if isinstance(error, NoImages) else ValueError
+        raise kind(f"cannot read {path}: {error}") from None
 
 
-def _only_images(archive: np.lib.npyio.NpzFile) -> np.ndarray:
-    for key in USUAL_KEYS:
-        if key in archive:
-            return archive[key]
-    found = [array for array in archive.values() if array.ndim > 2]
-    if len(found) != 1:
-        raise ValueError(f"it holds {', '.join(archive.files)}; name the images 'images'")
-    return found[0]
+def as_array(values: Any) -> np.ndarray:
+    if not isinstance(values, Tensor):
+        return np.asarray(values)
+    if values.is_floating_point() and values.dtype not in (torch.half, torch.float, torch.double):
+        values = values.float()  # NumPy has no bfloat16
+    return values.numpy(force=True)
+
+
+def _only_images(archive: Mapping[str, Any]) -> Any:
+    keys = [key for key in USUAL_KEYS if key in archive][:1] or list(archive)
+    if len(keys) > 1:
+        keys = [key for key in keys if archive[key].ndim > 2]
+    if len(keys) == 1:
+        return archive[keys[0]]
+    if {"mu", "sigma"} <= archive.keys():
+        raise NoImages("it holds FID statistics, which serve only as the reference of `evaluate`")
+    raise NoImages(f"it holds {', '.join(list(archive)[:9])}; name the images 'images'")
 
 
 def _read_idx(path: Path) -> np.ndarray:
@@ -42,15 +77,15 @@ def _read_idx(path: Path) -> np.ndarray:
     if path.suffix.lower() == ".gz":
         content = gzip.decompress(content)
     if len(content) < 4 or content[:2] != b"\0\0" or content[2] not in IDX_TYPES:
-        raise ValueError("it is no .npy, .npz or IDX file")
+        raise ValueError("it is no picture, and no .npy, .npz, .pt or IDX file")
     shape = np.frombuffer(content, ">u4", content[3], offset=4)
     return np.frombuffer(content, IDX_TYPES[content[2]], offset=4 + shape.nbytes).reshape(shape)
 
 
 def channels_first(array: np.ndarray, layout: str | None) -> np.ndarray:
     """A view [N, C, H, W] of [N, H, W], [N, C, H, W] or [N, H, W, C]."""
-    if array.dtype.kind not in "buif":
-        raise ValueError(f"images must be real numbers, not {array.dtype}; use one channel a part")
+    if array.dtype.kind not in "buifc":
+        raise ValueError(f"images must be numbers, not {array.dtype}")
     if array.ndim not in (3, 4):
         raise ValueError(f"images must be [N, H, W] or [N, C, H, W], not {list(array.shape)}")
     if array.ndim == 3:
@@ -66,3 +101,14 @@ def channels_first(array: np.ndarray, layout: str | None) -> np.ndarray:
     if layout not in LAYOUTS:
         raise ValueError(f"layout is {layout!r}; choose from {list(LAYOUTS)}")
     return array if layout == "nchw" else array.transpose(0, 3, 1, 2)
+
+
+def complex_as_channels(images: Tensor) -> Tensor:
+    """[..., C, H, W] to [..., 2C, H, W], each real part before its imaginary one. Real stays so."""
+    if not images.is_complex():
+        return images
+    return torch.stack([images.real, images.imag], dim=-3).flatten(-4, -3)
+
+
+def channels_as_complex(images: Tensor) -> Tensor:
+    return torch.complex(images[..., 0::2, :, :], images[..., 1::2, :, :])

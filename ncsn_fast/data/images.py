@@ -1,11 +1,10 @@
-"""One interface to every kind of data set: a length, a shape, and batches of float32."""
+"""`open_images`: the one reader of pictures, arrays, folders and data sets."""
 
-import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, groupby
 from pathlib import Path
 from statistics import median_low
 from typing import Any
@@ -14,51 +13,26 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 
-from ncsn_fast.data.arrays import channels_first, read_array
-from ncsn_fast.data.pictures import find_pictures, picture_shape, picture_to_array, read_picture
+from ncsn_fast.data.arrays import (
+    MOST_PICTURE_CHANNELS,
+    as_array,
+    channels_first,
+    read_array,
+)
+from ncsn_fast.data.folders import image_files, is_numbered_series
+from ncsn_fast.data.interface import Images
+from ncsn_fast.data.pictures import SUFFIXES, Form, form_of, page_forms, pixels_of, read_pages
 from ncsn_fast.extras import import_extra
 
-Data = str | Path | np.ndarray | Tensor | Dataset[Any]
+Data = str | Path | np.ndarray | Tensor | Dataset[Any] | DataLoader[Any]
 Size = tuple[int, int]
+Fit = Callable[[Sequence[Form]], Form]  # from each picture's form to the one that all will get
 
 TORCHVISION_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10"}
 LARGEST_KEPT_SIDE = 256
 DEFAULT_SIDE = 64
-SCAN_VALUES = 2**24
-
-
-@dataclass(frozen=True)
-class Images:
-    count: int
-    shape: tuple[int, ...]  # (C, H, W)
-    read: Callable[[Sequence[int]], np.ndarray]  # [len, C, H, W], as stored
-    in_memory: bool = False
-
-    def __len__(self) -> int:
-        return self.count
-
-    def batch(self, indices: Sequence[int]) -> Tensor:
-        """8-bit and 16-bit unsigned values are scaled to [0, 1]; others keep their own."""
-        stored = self.read(indices)
-        values = torch.from_numpy(stored.astype(np.float32, order="C"))
-        is_scaled = stored.dtype.kind == "u" and stored.itemsize <= 2
-        return values / np.iinfo(stored.dtype).max if is_scaled else values
-
-    def parts(self, size: int | None = None) -> Iterator[range]:
-        size = size or max(1, SCAN_VALUES // math.prod(self.shape))
-        return (range(self.count)[start : start + size] for start in range(0, self.count, size))
-
-    def cached(self, most_bytes: int) -> "Images":
-        """Decoded once into memory, if that takes no more than `most_bytes`."""
-        first = self.read([0])
-        if self.in_memory or first.nbytes * self.count > most_bytes:
-            return self
-        array = np.empty((self.count, *self.shape), first.dtype)
-        for part in self.parts():
-            array[part] = self.read(part)
-        return replace(self, read=lambda indices: array[list(indices)], in_memory=True)
 
 
 def open_images(
@@ -68,71 +42,167 @@ def open_images(
     channels: int | None = None,
     layout: str | None = None,
     default_size: Size | None = None,
+    shrink: bool = True,
 ) -> Images:
-    """Pictures are fitted to `size` or else `default_size`; an array must have `size` already."""
+    """Pictures are fitted to `size` or else `default_size`; an array must have `size` already.
+
+    Else they get their commonest size or, with `shrink`, a small one if that is large or rare.
+    """
+    fit = partial(_common_form, size=size or default_size, channels=channels, shrink=shrink)
+    if isinstance(data, str | Path) and not Path(data).expanduser().exists():
+        data = _download(str(data))
     if isinstance(data, str | Path):
-        path = Path(data).expanduser()
-        if path.is_dir() and (files := find_pictures(path)):
-            return _from_pictures(files, size or default_size, channels)
-        if path.is_dir():
-            data = read_array(_only_array_file(path))
-        elif path.exists():
-            data = read_array(path)
-        else:
-            data = _download(str(data))
-    if len(data) == 0:  # type: ignore[arg-type]
-        raise ValueError("the data holds no images")
-    if isinstance(data, np.ndarray | Tensor):
-        array = channels_first(_as_array(data), layout)
-        images = Images(len(array), array.shape[1:], lambda at: array[list(at)], in_memory=True)
+        images = _from_path(Path(data).expanduser(), layout, fit)
+    elif isinstance(data, np.ndarray | Tensor):
+        images = _from_array(as_array(data), layout)
     else:
-        images = _from_dataset(data, size or default_size, channels, layout)
+        images = _from_dataset(_indexable(data), layout, fit)
     wanted = (channels or images.shape[0], *(size or images.shape[1:]))
     if images.shape != wanted:
         raise ValueError(f"the data has shape {images.shape}, and {wanted} is needed")
     return images
 
 
-def _as_array(values: Any) -> np.ndarray:
-    return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
+def _from_path(path: Path, layout: str | None, fit: Fit) -> Images:
+    folder, files = (path, image_files(path)) if path.is_dir() else (path.parent, [path])
+    if files[0].suffix.lower() in SUFFIXES:
+        return _from_pictures(folder, files, fit)
+    if len(files) == 1:
+        return _from_array(read_array(files[0]), layout)
+    return _from_array_files(folder, files, layout)
 
 
-def _common_shape(
-    shapes: Sequence[tuple[int, int, int]], size: Size | None, channels: int | None
-) -> tuple[int, int, int]:
-    if size is None:
-        size, sharing = Counter(shape[1:] for shape in shapes).most_common(1)[0]
-        if 2 * sharing <= len(shapes) or max(size) > LARGEST_KEPT_SIDE:
-            side = min(DEFAULT_SIDE, median_low(min(shape[1:]) for shape in shapes))
-            size = side, side
-    return channels or max(shape[0] for shape in shapes), *size
+def _from_array(array: np.ndarray, layout: str | None) -> Images:
+    array = channels_first(array, layout)
+    return _like(array, len(array), lambda at: array[list(at)], in_memory=True)
 
 
-def _from_pictures(files: list[Path], size: Size | None, channels: int | None) -> Images:
+def _like(stack: np.ndarray, count: int, read: Callable[..., np.ndarray], **rest: Any) -> Images:
+    """Images with the type and shape of those in a stack [N, C, H, W]."""
+    if count == 0:
+        raise ValueError("the data holds no images")
+    channels, *size = stack.shape[1:]
+    shape = (channels * (2 if stack.dtype.kind == "c" else 1), *size)
+    return Images(count, shape, stack.dtype, read, **rest)
+
+
+def _from_pictures(folder: Path, files: list[Path], fit: Fit) -> Images:
     with ThreadPoolExecutor() as pool:
-        shape = _common_shape(list(pool.map(picture_shape, files)), size, channels)
-    return Images(len(files), shape, partial(_read_pictures, files, shape))
+        forms = list(pool.map(page_forms, files))
+    every = [form for pages in forms for form in pages.values()]
+    common = fit(every)
+    names, read = _across_files(folder, files, forms, partial(read_pages, form=common))
+    is_resized = any(form.shape[1:] != common.shape[1:] for form in every)
+    return Images(len(names), common.shape, common.dtype, read, names=names, is_resized=is_resized)
 
 
-def _read_pictures(files: list[Path], shape: tuple[int, ...], at: Sequence[int]) -> np.ndarray:
+def _from_array_files(folder: Path, files: list[Path], layout: str | None) -> Images:
+    first, counts = _file_as_stack(files[0], layout), []
+    for file in files:
+        counts.append(len(_checked_like(first, _file_as_stack(file, layout), str(file))))
+    if max(counts) > 1 and not is_numbered_series(files):
+        raise ValueError(f"{folder} holds several arrays of images: name one, such as {files[0]}")
+    names, read = _across_files(folder, files, list(map(range, counts)), _RowReader(layout))
+    return _like(first, len(names), read, names=names)
+
+
+def _file_as_stack(file: Path, layout: str | None) -> np.ndarray:
+    """[N, C, H, W] of one of a folder's files, which holds one image or several."""
+    array = read_array(file)
+    has_channels = min(array.shape[0], array.shape[-1]) <= MOST_PICTURE_CHANNELS
+    if array.ndim == 3 and layout is None and not has_channels:
+        raise ValueError(
+            f"is {file}, of {list(array.shape)}, one image or a stack? Pass layout= with 'nchw' or "
+            "'nhwc' for one image, or 'nhw' for a stack"
+        )
+    is_stack = array.ndim == 4 or (array.ndim == 3 and layout == "nhw")
+    return channels_first(array if is_stack else array[None], layout)
+
+
+class _RowReader:
+    """Keeps the last file open, since an .npz file can only be read whole."""
+
+    def __init__(self, layout: str | None) -> None:
+        self.layout = layout
+        self.last: dict[Path, np.ndarray] = {}
+
+    def __call__(self, file: Path, rows: list[int]) -> np.ndarray:
+        stack = self.last.get(file)
+        if stack is None:
+            stack = _file_as_stack(file, self.layout)
+            self.last = {file: stack}
+        return stack[rows]
+
+
+def _across_files(
+    folder: Path, files: list[Path], pages: Sequence[Any], read: Callable[..., Any]
+) -> tuple[list[str], Callable[[Sequence[int]], np.ndarray]]:
+    """Each image's name, and the reader of a batch. `pages` lists the images of each file."""
+    places = [(file, page) for file, held in zip(files, pages, strict=True) for page in held]
+    names = [
+        file.relative_to(folder).with_suffix("").as_posix() + f"_page{page}" * (len(held) > 1)
+        for file, held in zip(files, pages, strict=True)
+        for page in held
+    ]
+    return names, partial(_read_places, places, read)
+
+
+def _read_places(
+    places: list[tuple[Path, int]], read: Callable[..., Any], at: Sequence[int]
+) -> np.ndarray:
+    """Opens each file once for a run of its pages."""
+    runs = groupby((places[index] for index in at), lambda place: place[0])
+    files, pages = zip(*((file, [page for _, page in run]) for file, run in runs), strict=True)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return np.stack(list(pool.map(lambda index: read_picture(files[index], shape), at)))
+        return np.stack(list(chain.from_iterable(pool.map(read, files, pages))))
 
 
-def _from_dataset(
-    dataset: Any, size: Size | None, channels: int | None, layout: str | None
-) -> Images:
-    first = _item(dataset, 0)
-    if isinstance(first, Image.Image):
-        found = (1 if Image.getmodebase(first.mode) == "L" else 3, first.height, first.width)
-        shape: tuple[int, ...] = _common_shape([found], size, channels)
-    else:
-        shape = channels_first(_as_array(first)[None], layout).shape[1:]
-    return Images(len(dataset), shape, partial(_read_items, dataset, shape, layout))
+def _common_form(
+    forms: Sequence[Form], size: Size | None, channels: int | None, shrink: bool
+) -> Form:
+    if size is None:
+        size, sharing = Counter(form.shape[1:] for form in forms).most_common(1)[0]
+        if shrink and (2 * sharing <= len(forms) or max(size) > LARGEST_KEPT_SIDE):
+            side = min(DEFAULT_SIDE, median_low(min(form.shape[1:]) for form in forms))
+            size = side, side
+    dtypes = {form.dtype for form in forms}
+    if len({dtype.kind for dtype in dtypes}) > 1:
+        raise ValueError(
+            "some of the pictures have 8 or 16 bits, and others are signed or have 32: "
+            "they share no scale"
+        )
+    channels = channels or max(form.shape[0] for form in forms)
+    return Form((channels, *size), max(dtypes))
+
+
+def _indexable(data: Any) -> Any:
+    if isinstance(data, DataLoader):
+        chosen = getattr(data.sampler, "indices", None)  # as a split's SubsetRandomSampler has
+        data = data.dataset if chosen is None else Subset(data.dataset, chosen)
+    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        raise TypeError(
+            f"the data is a {type(data).__name__}; pass a path, an array, or a Dataset that has "
+            "a length and takes an index"
+        )
+    if len(data) == 0:
+        raise ValueError("the data holds no images")
+    return data
+
+
+def _from_dataset(dataset: Any, layout: str | None, fit: Fit) -> Images:
+    count, first = len(dataset), _item(dataset, 0)
+    if not isinstance(first, Image.Image):
+        stack = channels_first(as_array(first)[None], layout)
+        return _like(stack, count, partial(_read_array_items, dataset, stack, layout))
+    forms = [form_of(_item(dataset, index)) for index in range(count)]
+    common = fit(forms)
+    is_resized = any(form.shape[1:] != common.shape[1:] for form in forms)
+    read = partial(_read_picture_items, dataset, common)
+    return Images(count, common.shape, common.dtype, read, is_resized=is_resized)
 
 
 def _item(dataset: Any, index: int) -> Any:
-    item = dataset[index]
+    item = dataset[int(index)]
     if isinstance(item, Mapping):
         if "image" not in item:
             raise ValueError(f"the data set's items hold {list(item)}, and no 'image'")
@@ -140,27 +210,26 @@ def _item(dataset: Any, index: int) -> Any:
     return item[0] if isinstance(item, tuple | list) else item
 
 
-def _read_items(
-    dataset: Any, shape: tuple[int, ...], layout: str | None, at: Sequence[int]
+def _read_picture_items(dataset: Any, form: Form, at: Sequence[int]) -> np.ndarray:
+    return np.stack([pixels_of(_item(dataset, index), form) for index in at])
+
+
+def _read_array_items(
+    dataset: Any, first: np.ndarray, layout: str | None, at: Sequence[int]
 ) -> np.ndarray:
-    arrays = []
-    for index in at:
-        item = _item(dataset, int(index))
-        if isinstance(item, Image.Image):
-            item = picture_to_array(item, shape)
-        else:
-            item = channels_first(_as_array(item)[None], layout)[0]
-        if item.shape != shape:
-            raise ValueError(f"item {index} has shape {item.shape}, and item 0 has {shape}")
-        arrays.append(item)
-    return np.stack(arrays)
+    stacks = {k: channels_first(as_array(_item(dataset, k))[None], layout) for k in at}
+    return np.concatenate([_checked_like(first, stacks[k], f"item {k}") for k in at])
 
 
-def _only_array_file(folder: Path) -> Path:
-    files = [*folder.glob("train-images*"), *folder.glob("*.np[yz]")]
-    if len({file.name.removesuffix(".gz") for file in files}) != 1:
-        raise ValueError(f"{folder} holds no images, nor exactly one array of them")
-    return files[0]
+def _checked_like(first: np.ndarray, stack: np.ndarray, name: str) -> np.ndarray:
+    """Floats of any width go together, but integers of another type have another scale."""
+    floats = first.dtype.kind == stack.dtype.kind and first.dtype.kind in "fc"
+    if stack.shape[1:] != first.shape[1:] or not (floats or stack.dtype == first.dtype):
+        raise ValueError(
+            f"{name} is {stack.dtype} of shape {stack.shape[1:]}, and the first image is "
+            f"{first.dtype} of shape {first.shape[1:]}"
+        )
+    return stack
 
 
 def _download(name: str) -> Any:

@@ -4,75 +4,122 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, ImageSequence
 from torch import Tensor
 
 from ncsn_fast.files import atomic_write
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
-WHITE = 65535  # decoded pictures are uint16, which holds 8-bit and 16-bit files exactly
+SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".jp2"),
+    *(".bmp", ".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm"),
+)
+EIGHT_TO_SIXTEEN_BITS = 257
+SIGNED, UNSIGNED = (2,), (1,)  # a TIFF's SampleFormat
+DARKEST_DEEP_COLOUR = 64  # of 255; under that, cutting 16 bits to 8 leaves too few levels
 GRID_GAP = 2
 
 
-def find_pictures(folder: Path) -> list[Path]:
-    """At any depth, in a fixed order, and without hidden files or folders."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not path.is_dir()
-    )
+class Form(NamedTuple):
+    shape: tuple[int, int, int]  # (C, H, W), upright
+    dtype: np.dtype  # uint8, uint16, or float32 for signed and 32-bit pictures
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as picture:
             yield picture
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise ValueError(f"cannot read the image {path}: {error}") from None
 
 
-def picture_shape(path: Path) -> tuple[int, int, int]:
-    """(C, H, W), upright."""
-    with _opened(path) as picture:
-        width, height = picture.size
-        if picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
-            width, height = height, width
-        if picture.mode in ("P", "PA"):
-            red, green, blue = picture.convert("RGBA").split()[:3]
-            grey = red.tobytes() == green.tobytes() == blue.tobytes()
-        else:
-            grey = Image.getmodebase(picture.mode) == "L"
-        return 1 if grey else 3, height, width
+def page_forms(path: Path) -> dict[int, Form]:
+    """By page, without the thumbnails that JPEG and TIFF files may hold."""
+    with opened(path) as picture:
+        pages = [picture] if picture.format == "MPO" else ImageSequence.Iterator(picture)
+        forms = {
+            number: form_of(page)
+            for number, page in enumerate(pages)
+            if not _tiff_tag(page, ExifTags.Base.NewSubfileType, 0) & 1 or number == 0
+        }
+    return forms
 
 
-def read_picture(path: Path, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """uint16 [C, H, W]: upright, on white where transparent, scaled and cropped to `shape`."""
-    with _opened(path) as picture:
-        return picture_to_array(ImageOps.exif_transpose(picture), shape or picture_shape(path))
+def form_of(picture: Image.Image) -> Form:
+    width, height = picture.size
+    # Pillow turns a TIFF by itself, and gives its upright size.
+    if picture.format != "TIFF" and picture.getexif().get(ExifTags.Base.Orientation) in (
+        5,
+        6,
+        7,
+        8,
+    ):
+        width, height = height, width
+    if picture.mode in ("P", "PA"):
+        red, green, blue = picture.convert("RGBA").split()[:3]
+        grey = red.tobytes() == green.tobytes() == blue.tobytes()
+    else:
+        grey = Image.getmodebase(picture.mode) == "L"
+    return Form((1 if grey else 3, height, width), np.dtype(_stored_type(picture)))
 
 
-def picture_to_array(picture: Image.Image, shape: tuple[int, ...]) -> np.ndarray:
-    channels, height, width = shape
+def read_pages(path: Path, pages: list[int], form: Form) -> list[np.ndarray]:
+    arrays = []
+    with opened(path) as picture:
+        for page in pages:
+            picture.seek(page)
+            arrays.append(pixels_of(picture, form))
+    return arrays
+
+
+def pixels_of(picture: Image.Image, form: Form) -> np.ndarray:
+    """[C, H, W]: upright, on white where transparent, and scaled and cropped to the form's size."""
+    channels, height, width = form.shape
     if channels not in (1, 3):
         raise ValueError(f"pictures have 1 or 3 channels, and {channels} are needed")
-    if picture.mode == "F":
-        raise ValueError("floating-point pictures have no fixed white: pass them as a .npy array")
-    if picture.mode.startswith("I"):
-        picture, scale = picture.convert("F"), 1
-    else:
+    stored, sample_format = (
+        _stored_type(picture),
+        _tiff_tag(picture, ExifTags.Base.SampleFormat, UNSIGNED),
+    )
+    is_deep = any(";16" in str(tile[3]) for tile in getattr(picture, "tile", ()))
+    is_tiff, picture = picture.format == "TIFF", ImageOps.exif_transpose(picture)
+    if stored is np.uint8:
         if picture.has_transparency_data:
             white = Image.new("RGBA", picture.size, "white")
             picture = Image.alpha_composite(white, picture.convert("RGBA"))
-        picture, scale = picture.convert("L" if channels == 1 else "RGB"), WHITE // 255
+        if is_deep and 0 < np.asarray(picture.convert("RGB")).max() < DARKEST_DEEP_COLOUR:
+            raise ValueError("only 8 of a colour picture's 16 bits can be read: save it as .npy")
+        picture = picture.convert("L" if channels == 1 else "RGB")
+    else:
+        values = np.asarray(picture)
+        if is_tiff and values.dtype.kind in "iu":  # Pillow misreads signed 8 and unsigned 32 bits
+            values = values.view(
+                values.dtype.str.replace(values.dtype.kind, "ui"[sample_format == SIGNED])
+            )
+        picture = Image.fromarray(values.astype(np.float32))
     pixels = np.atleast_3d(np.asarray(ImageOps.fit(picture, (width, height)), np.float32))
-    planes = np.broadcast_to(pixels.transpose(2, 0, 1), shape)
-    return (planes * scale).round().clip(0, WHITE).astype(np.uint16)
+    planes = np.broadcast_to(pixels.transpose(2, 0, 1), form.shape)
+    if form.dtype.kind == "f":
+        return planes
+    factor = EIGHT_TO_SIXTEEN_BITS if stored != form.dtype else 1
+    return (planes * factor).round().clip(0, np.iinfo(form.dtype).max).astype(form.dtype)
+
+
+def _stored_type(picture: Image.Image) -> type:
+    if picture.mode.startswith("I;16") or (
+        picture.mode == "I" and picture.format in ("PNG", "PPM")
+    ):
+        return np.uint16
+    is_signed = _tiff_tag(picture, ExifTags.Base.SampleFormat, UNSIGNED) == SIGNED
+    return np.float32 if picture.mode in ("I", "F") or is_signed else np.uint8
+
+
+def _tiff_tag(picture: Image.Image, tag: int, default: Any) -> Any:
+    return getattr(picture, "tag_v2", {}).get(tag, default)
 
 
 def to_bytes(images: Tensor) -> np.ndarray:
@@ -98,8 +145,10 @@ def grid(images: Tensor, columns: int | None = None) -> Image.Image:
     return to_picture(sheet[:-GRID_GAP, :-GRID_GAP])
 
 
+def encode_grid(images: Tensor, file: IO[bytes], suffix: str, columns: int | None = None) -> None:
+    grid(images, columns).save(file, Image.registered_extensions().get(suffix.lower(), "PNG"))
+
+
 def save_grid(images: Tensor, path: str | Path, columns: int | None = None) -> None:
     with atomic_write(Path(path)) as file:
-        grid(images, columns).save(
-            file, Image.registered_extensions().get(Path(path).suffix.lower(), "PNG")
-        )
+        encode_grid(images, file, Path(path).suffix, columns)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
 from ncsn_fast.backends.choice import choose, resolve_device
-from ncsn_fast.checkpoint.torch_file import without_prefixes
+from ncsn_fast.checkpoint.weights import without_prefixes
 from ncsn_fast.dropin.evaluator import evaluate_network, is_capturing
 from ncsn_fast.dropin.gradients import WithGradients
 from ncsn_fast.engine.engine import adopt, engines_of

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ncsn_fast.dropin.accelerated import Accelerated, accelerate
+from ncsn_fast.engine.engine import adopt
 from ncsn_fast.network.live import looks_like_ncsn
 from ncsn_fast.network.model import Score
 from ncsn_fast.network.settings import Ladder
@@ -30,6 +31,8 @@ def anneal_Langevin_dynamics(
         assert isinstance(scorenet, nn.Module)
         scorenet = accelerate(scorenet)
     ladder = [float(sigma) for sigma in sigmas]
+    if isinstance(scorenet, Accelerated):
+        scorenet = _as_score(scorenet, ladder)
     x, states = x_mod, []
     for level, sigma in enumerate(ladder):
         labels = torch.full((len(x),), level, device=x.device)
@@ -52,3 +55,11 @@ def anneal_Langevin_dynamics(
         x = x + ladder[-1] ** 2 * scorenet(x, labels)
         states.append(x.cpu())
     return [x.cpu()] if final_only else states
+
+
+def _as_score(network: Accelerated, ladder: list[float]) -> Score:
+    """Divides by sigma for a fork that leaves that to its sampler."""
+    architecture = adopt(network.module).architecture
+    if architecture.divide_by_sigma or not architecture.chain_divides(len(ladder)):
+        return network
+    return lambda x, labels: network(x, labels) / x.new_tensor(ladder)[labels].view(-1, 1, 1, 1)

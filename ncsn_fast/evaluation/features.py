@@ -1,14 +1,16 @@
 """The networks whose features samples are compared in."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from ncsn_fast.checkpoint.torch_file import read_torch_file
+from ncsn_fast.checkpoint.torch_file import named_tensors, read_torch_file
+from ncsn_fast.checkpoint.weights import without_prefixes
 from ncsn_fast.data.pictures import to_bytes, to_picture
 from ncsn_fast.extras import import_extra
 
@@ -35,7 +37,28 @@ def make_extractor(
     held = next(features.parameters(), None) if isinstance(features, nn.Module) else None
     place = device if held is None else held.device
     name = getattr(features, "__name__", type(features).__name__)
-    return Extractor(name, lambda images: (features(images.to(place)).flatten(1), None))
+
+    def run(images: Tensor) -> tuple[Tensor, None]:
+        with _in_eval_mode(features):
+            return torch.as_tensor(features(images.to(place))).flatten(1), None
+
+    return Extractor(name, run)
+
+
+@contextmanager
+def _in_eval_mode(features: object) -> Iterator[None]:
+    """For a module or one of its methods. Each layer then gets back the mode that it had."""
+    module = getattr(features, "__self__", features)
+    modes = (
+        {part: part.training for part in module.modules()} if isinstance(module, nn.Module) else {}
+    )
+    try:
+        for part in modes:
+            part.training = False
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
 
 
 def _as_rgb(images: Tensor) -> Tensor:
@@ -55,7 +78,7 @@ def _inception(weights: str | Path | None, device: torch.device) -> Extractor:
             library.URL_INCEPTION_V3, map_location="cpu", check_hash=True, weights_only=True
         )
     else:
-        state = read_torch_file(Path(weights).expanduser()).weights
+        state = without_prefixes(named_tensors(read_torch_file(Path(weights).expanduser())))
     # The library unpickles without restriction, so it gets only tensors that we pickled ourselves.
     checked = io.BytesIO()
     torch.save(dict(state), checked)

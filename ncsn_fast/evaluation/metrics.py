@@ -1,23 +1,28 @@
 """`evaluate`: Frechet distance, kernel distance and Inception score, through torchmetrics."""
 
 import warnings
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ncsn_fast.arguments import whole_number
 from ncsn_fast.backends.choice import resolve_device
-from ncsn_fast.data.images import Data, Images, open_images
-from ncsn_fast.data.pictures import find_pictures, picture_shape
+from ncsn_fast.data.images import Data, open_images
+from ncsn_fast.data.interface import Images
+from ncsn_fast.data.ranges import Survey, check_same_range, suitably_scaled, survey
 from ncsn_fast.evaluation.features import Extractor, Features, make_extractor
 from ncsn_fast.extras import import_extra
 from ncsn_fast.progress import progress_bar
 
 KERNEL_SUBSET = 1000
 INCEPTION_SPLITS = 10
+
+Statistics = tuple[Tensor, Tensor]
 
 
 def evaluate(
@@ -36,32 +41,58 @@ def evaluate(
     inception_score. `features` may instead be a Hugging Face model's name or a function of images
     [N, C, H, W]; the result then has frechet_distance and kernel_distance, and no FID.
     Reference pictures are fitted to the samples' size. Images are read a batch at a time.
+    A reference of FID statistics (an .npz with mu and sigma) gives no kernel distance.
     """
     batch_size = whole_number("batch_size", batch_size, 1)
-    generated = open_images(samples, default_size=_own_size(samples))
-    channels, height, width = generated.shape
-    real = open_images(reference, size=(height, width), channels=channels)
-    if min(len(generated), len(real)) < 2:
+    generated, statistics = open_images(samples, shrink=False), _read_statistics(reference)
+    sides = [generated]
+    if statistics is None:
+        channels, height, width = generated.shape
+        sides.append(open_images(reference, size=(height, width), channels=channels))
+    fewest = min(map(len, sides))
+    if fewest < 2:
         raise ValueError("samples and reference need at least two images each")
     import_extra("torchmetrics", "evaluate")
+    sides = _in_one_range(sides)
     extractor = make_extractor(features, weights, resolve_device(device))
 
     scores = None
-    with progress_bar(progress, total=len(generated) + len(real), unit=" images") as bar:
-        for images in (generated, real):
+    with progress_bar(progress, total=sum(map(len, sides)), unit=" images") as bar:
+        for side, images in enumerate(sides):
             for found, logits in _extract(extractor, images, batch_size):
-                scores = scores or Scores(found.shape[1], min(len(generated), len(real)))
-                scores.add(found, logits, is_real=images is real)
+                scores = scores or Scores(found.shape[1], fewest, statistics)
+                scores.add(found, logits, is_real=side == 1)
                 bar.update(len(found))
     assert scores is not None
-    counts = {"features": extractor.name, "samples": len(generated), "reference": len(real)}
-    return counts | scores.compute(is_inception=features == "inception")
+    counts = dict(zip(("samples", "reference"), map(len, sides), strict=False))
+    return {"features": extractor.name, **counts, **scores.compute(features == "inception")}
 
 
-def _own_size(samples: Data) -> tuple[int, int] | None:
-    """Large pictures are shrunk for training, but must be scored as they are."""
-    files = find_pictures(Path(samples).expanduser()) if isinstance(samples, str | Path) else []
-    return picture_shape(files[0])[1:] if files else None
+def _read_statistics(reference: Data) -> Statistics | None:
+    """The mean and covariance of the features, from an .npz with `mu` and `sigma`."""
+    path = Path(reference).expanduser() if isinstance(reference, str | Path) else Path()
+    if path.suffix.lower() != ".npz" or not zipfile.is_zipfile(path):
+        return None
+    with np.load(path, allow_pickle=False) as stored:
+        if not {"mu", "sigma"} <= stored.keys():
+            return None
+        mean, covariance = (torch.from_numpy(stored[key].astype(float)) for key in ("mu", "sigma"))
+    return mean, covariance
+
+
+def _in_one_range(sides: list[Images]) -> list[Images]:
+    """Unsigned integers take their scale from the other side, where that has one of its own."""
+    surveys = [survey(images) for images in sides]
+    own = [
+        found.stored for images, found in zip(sides, surveys, strict=True) if images.full_scale == 1
+    ]
+    sides = [
+        suitably_scaled(images, found, own[0] if own else None)
+        for images, found in zip(sides, surveys, strict=True)
+    ]
+    if len(sides) == 2:
+        check_same_range(*map(Survey.range_of, surveys, sides))
+    return sides
 
 
 @torch.no_grad()
@@ -78,15 +109,26 @@ def _extract(
 class Scores:
     """torchmetrics' three metrics, fed with features so that the network runs only once."""
 
-    def __init__(self, size: int, fewest: int) -> None:
+    def __init__(self, size: int, fewest: int, statistics: Statistics | None) -> None:
         from torchmetrics.image import fid, inception, kid
 
+        if statistics and [part.shape for part in statistics] != [(size,), (size, size)]:
+            raise ValueError(
+                f"the reference statistics are of shape {list(statistics[1].shape)}, and this "
+                f"network gives {size} features"
+            )
+        self.has_real_features = statistics is None
         given: Any = nn.Identity()
         given.num_features = size
         with warnings.catch_warnings(action="ignore"):  # that features are kept in memory
             self.frechet = fid.FrechetInceptionDistance(given)
             self.kernel = kid.KernelInceptionDistance(given, subset_size=min(KERNEL_SUBSET, fewest))
             self.inception = inception.InceptionScore(given, splits=INCEPTION_SPLITS)
+        if statistics:  # as the sums of two samples that have this mean and covariance
+            mean, covariance = statistics
+            self.frechet.real_features_num_samples += 2
+            self.frechet.real_features_sum += 2 * mean
+            self.frechet.real_features_cov_sum += covariance + 2 * mean.outer(mean)
 
     def add(self, features: Tensor, logits: Tensor | None, is_real: bool) -> None:
         self.frechet.update(features.double(), real=is_real)
@@ -101,7 +143,8 @@ class Scores:
         scores = {frechet: self.frechet.compute()}
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # of the subsets and splits
-            scores[kernel], scores[f"{kernel}_std"] = self.kernel.compute()
+            if self.has_real_features:
+                scores[kernel], scores[f"{kernel}_std"] = self.kernel.compute()
             if is_inception:
                 scores["inception_score"], scores["inception_score_std"] = self.inception.compute()
         return {name: score.item() for name, score in scores.items()}

@@ -1,13 +1,12 @@
 """A GIF of chains on their way from noise to pictures."""
 
 import copy
-from pathlib import Path
+from typing import IO
 
 import torch
 from torch import Tensor
 
 from ncsn_fast.data.pictures import grid
-from ncsn_fast.files import atomic_write
 from ncsn_fast.sampling.chain import StepInfo
 from ncsn_fast.sampling.sampler import Sampler
 from ncsn_fast.sampling.space import Space
@@ -15,7 +14,7 @@ from ncsn_fast.sampling.space import Space
 FRAMES, FRAME_MS, LAST_FRAME_MS = 60, 60, 2000
 
 
-def save_animation(sampler: Sampler, indices: range, path: Path) -> None:
+def encode_animation(sampler: Sampler, indices: range, file: IO[bytes]) -> None:
     """Runs these images' chains again, with the same noise."""
     unit, steps = Space(sampler.space.input_transform), len(sampler.schedule.steps)
     shown = range(steps - 1, -1, -max(1, steps // FRAMES))
@@ -32,5 +31,4 @@ def save_animation(sampler: Sampler, indices: range, path: Path) -> None:
     watched.collect(indices, progress=False)
     first, *rest = (grid(torch.stack(list(state.values()))) for state in states.values())
     durations = [FRAME_MS] * len(rest) + [LAST_FRAME_MS]
-    with atomic_write(path) as file:
-        first.save(file, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
+    first.save(file, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)

@@ -1,83 +1,76 @@
 """Inpainting from files to files."""
 
+import hashlib
+from os.path import dirname
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from PIL import ImageOps
 
 from ncsn_fast.data.arrays import read_array
 from ncsn_fast.data.images import open_images
-from ncsn_fast.data.pictures import (
-    SUFFIXES,
-    WHITE,
-    find_pictures,
-    picture_shape,
-    read_picture,
-    to_bytes,
-    to_picture,
-)
-from ncsn_fast.files import atomic_write
-from ncsn_fast.network.model import ScoreNetwork
-from ncsn_fast.sampling.inpainting import inpaint
+from ncsn_fast.data.pictures import SUFFIXES, opened
+from ncsn_fast.jobs.outputs import ArrayFile, Output, PngFolder, numbered
+from ncsn_fast.jobs.record import Record
+from ncsn_fast.jobs.to_disk import Job
+from ncsn_fast.limits import MOST_IMAGES_A_COMMAND
+from ncsn_fast.sampling.inpainting import Inpainting
+
+GREY = (0.25, 0.75)  # shares of white that are neither black nor white
+MOST_GREY_PIXELS = 0.25  # soft edges and JPEG's ringing make fewer
 
 
-def inpaint_files(
-    model: ScoreNetwork,
-    source: Path,
-    mask_path: Path,
-    out: Path,
-    *,
-    completions: int,
-    **options: Any,
-) -> int:
-    """Completion k of a.png becomes out/a_k.png. Returns how many images were written."""
+def inpainting_job(task: Inpainting, out: Path) -> Job:
+    """Completion k of a.png becomes out/a_k.png, or the next row of the array `out`."""
+    sampler, indices, names = task.sampler, task.indices, task.images.names
     if out.suffix.lower() in (*SUFFIXES, ".npz"):
         raise ValueError("--out is a folder or a .npy file")
-    channels = model.begin_conv.in_channels
-    if out.suffix != ".npy" and (channels not in (1, 3) or model.sampling.data_range):
-        raise ValueError("this model's data are no pictures: write to a .npy file")
-    images, names = _read_images(source, channels)
-    paths = [out / f"{name}_{k}.png" for name in names for k in range(completions)]
-    if len(set(paths)) < len(paths):
-        raise ValueError(f"two pictures in {source} differ only in their suffix")
-    for path in [out] if out.suffix == ".npy" else paths:
-        if path.exists():
-            raise FileExistsError(f"{path} exists: choose another --out")
-
-    result = inpaint(model, images, _read_mask(mask_path), completions=completions, **options)
-    if out.suffix == ".npy":
-        with atomic_write(out) as file:
-            np.save(file, result.numpy())
-    else:
-        for path, pixels in zip(paths, to_bytes(result), strict=True):
-            with atomic_write(path) as file:
-                to_picture(pixels).save(file, "PNG")
-    return len(result)
-
-
-def _read_images(source: Path, channels: int) -> tuple[Tensor, list[str]]:
-    is_picture = source.suffix.lower() in SUFFIXES
-    files = find_pictures(source) if source.is_dir() else [source] if is_picture else []
-    if not files:
-        array = open_images(source, channels=channels)
-        return array.batch(range(len(array))), [f"{index:06}" for index in range(len(array))]
-    size, *others = {picture_shape(file)[1:] for file in files}
-    if others:
-        raise ValueError(f"one mask cannot fit pictures of {size} and of {others[0]}")
-    pictures = np.stack([read_picture(file, (channels, *size)) for file in files])
-    folder = source if source.is_dir() else source.parent
-    names = [str(file.relative_to(folder).with_suffix("")) for file in files]
-    return torch.from_numpy(pictures / WHITE), names
-
-
-def _read_mask(path: Path) -> Tensor:
-    if path.suffix.lower() not in SUFFIXES:
-        return torch.tensor(read_array(path))
-    grey = read_picture(path, (1, *picture_shape(path)[1:]))[0]
-    if grey.min() == grey.max() or grey.max() <= WHITE // 2:
+    if len(indices) > MOST_IMAGES_A_COMMAND:
         raise ValueError(
-            f"{path} must be white where pixels are known, and black where they are not"
+            f"{len(indices):,} images are over a command's limit of {MOST_IMAGES_A_COMMAND:,}"
         )
-    return torch.from_numpy(grey > WHITE // 2)
+
+    def stem(index: int) -> str:
+        image, completion = divmod(index - indices.start, task.completions)
+        return f"{names[image] if names else numbered(image)}_{completion}"
+
+    output: Output
+    if out.suffix == ".npy":
+        record = Record(out.with_name(f"{out.name}.json"))
+        output = ArrayFile(out, indices, sampler.result_like, record)
+    else:
+        if not sampler.is_picture:
+            raise ValueError("this model's data are no pictures: write to a .npy file")
+        if names and len(set(names)) < len(names):
+            raise ValueError("two of the pictures differ only in their suffix")
+        # Pictures with other names may go to the same folder, under a record of their own.
+        listed = "\n".join(names or []).encode(errors="surrogateescape")
+        record = Record(out / f"ncsn_fast_{hashlib.sha256(listed).hexdigest()[:8]}.json")
+        output = PngFolder(out, indices, stem, {dirname(name) for name in names or [""]})
+    settings = {
+        "known_pixels": task.digest,
+        "completions": task.completions,
+        "first": indices.start,
+    }
+    return Job(sampler, output, record, settings, output.has_images, task.known)
+
+
+def read_mask(path: Path) -> np.ndarray:
+    """True where a pixel is known: the opaque part of a picture with a hole, else its white."""
+    if path.suffix.lower() not in SUFFIXES:
+        return read_array(path)
+    with opened(path) as picture:
+        opacity = np.asarray(ImageOps.exif_transpose(picture).convert("RGBA"))[..., 3] / 255
+    if opacity.min() < 0.5:
+        is_known = opacity >= 0.5
+    else:
+        pages = open_images(path, channels=1, shrink=False)
+        values = pages.read(range(len(pages)))  # [pages, 1, H, W]: one mask, or one an image
+        white = values / (1 if values.max() <= 1 else max(pages.full_scale, values.max()))
+        is_grey = (white > GREY[0]) & (white < GREY[1])
+        is_known = (white > 0.5) & (is_grey.mean() <= MOST_GREY_PIXELS)
+    if is_known.all() or not is_known.any():
+        raise ValueError(
+            f"{path} must be white where pixels are known, and black or transparent where not"
+        )
+    return is_known

@@ -1,12 +1,10 @@
 """Where finished images go. Each is first a file of its own, so what is done is what exists."""
 
 import os
-import re
-import shutil
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import IO
@@ -15,39 +13,76 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ncsn_fast.data.pictures import WHITE, read_picture, to_bytes, to_picture
-from ncsn_fast.files import atomic_write, remove_partials
+from ncsn_fast.data.arrays import DAMAGE
+from ncsn_fast.data.pictures import opened, to_bytes, to_picture
+from ncsn_fast.files import atomic_write, remove_partials, target_of_partial
+from ncsn_fast.jobs.record import Record
+
+WRITE_ATTEMPTS = 3
+
+
+def numbered(index: int) -> str:
+    return f"{index:06}"
 
 
 class Output(ABC):
-    """A folder with a file for each index."""
+    """A folder with a file for each index.
+
+    `stem` gives a file's path without the suffix, in the folder itself or one of `subfolders`.
+    """
 
     suffix: str
 
-    def __init__(self, folder: Path, indices: range) -> None:
-        self.folder, self.indices = folder, indices
+    def __init__(
+        self,
+        folder: Path,
+        indices: range,
+        stem: Callable[[int], str] = numbered,
+        subfolders: Collection[str] = ("",),
+    ) -> None:
+        self.folder, self.indices, self.stem, self.subfolders = folder, indices, stem, subfolders
 
     def path(self, index: int) -> Path:
-        return self.folder / f"{index:06}{self.suffix}"
+        return self.folder / self._name(index)
 
-    def index(self, name: str) -> int:
-        """-1 for a name that is no image's."""
-        return int(match[1]) if (match := re.fullmatch(rf"(\d+)\{self.suffix}", name)) else -1
+    def _name(self, index: int) -> str:
+        return self.stem(index) + self.suffix
+
+    def _names_present(self) -> set[str]:
+        return {
+            os.path.join(subfolder, name)
+            for subfolder in self.subfolders
+            if (self.folder / subfolder).exists()
+            for name in os.listdir(self.folder / subfolder)
+        }
+
+    def has_images(self) -> bool:
+        present = self._names_present()
+        return bool(present) and any(self._name(index) in present for index in self.indices)
 
     def missing(self, share: range) -> list[int]:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        done = set(map(self.index, os.listdir(self.folder)))
-        return [index for index in share if index not in done]
+        present = self._names_present()
+        return [index for index in share if self._name(index) not in present]
 
     def clean(self, share: range) -> None:
-        remove_partials(self.folder, lambda name: self.index(name) in share)
+        """Remove what killed writers left of these images."""
+        partials = {name: target_of_partial(name) for name in self._names_present()}
+        targets = set(partials.values()) - {None}
+        mine = targets and targets.intersection(map(self._name, share))
+        for name, target in partials.items():
+            if target in mine:
+                (self.folder / name).unlink(missing_ok=True)
 
     def write(self, index: int, image: Tensor) -> None:
-        with atomic_write(self.path(index)) as file:
-            self.encode(image, file)
+        # Another command for the same images may remove the unfinished file, or the empty folder.
+        for attempts_left in reversed(range(WRITE_ATTEMPTS)):
+            with suppress(*[FileNotFoundError] * attempts_left):
+                with atomic_write(self.path(index)) as file:
+                    self.encode(image, file)
+                return
 
     def finish(self) -> None:  # noqa: B027
-        """Called under the folder's lock, once nothing is missing."""
+        """Called under the record's lock, once nothing is missing."""
 
     @abstractmethod
     def encode(self, image: Tensor, file: IO[bytes]) -> None: ...
@@ -64,33 +99,50 @@ class PngFolder(Output):
         to_picture(to_bytes(image[None])[0]).save(file, "PNG")
 
     def head(self, count: int) -> Tensor:
-        pictures = [read_picture(self.path(index)) for index in self.indices[:count]]
-        return torch.from_numpy(np.stack(pictures) / WHITE)
+        pictures = []
+        for index in self.indices[:count]:
+            with opened(self.path(index)) as picture:
+                pictures.append(np.atleast_3d(np.asarray(picture)))
+        return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2) / 255
 
 
 class ArrayFile(Output):
-    """.npz: `arr_0`, uint8 [N, H, W, C]. .npy: float32 [N, C, H, W]."""
+    """.npz: `arr_0`, uint8 [N, H, W, C]. .npy: float32 or complex64 [N, C, H, W]."""
 
     suffix = ".raw"
 
-    def __init__(self, file: Path, indices: range, shape: tuple[int, ...]) -> None:
+    def __init__(self, file: Path, indices: range, like: Tensor, record: Record) -> None:
         super().__init__(file.with_name(f".{file.name}.parts"), indices)
-        self.file, self.is_zip = file, file.suffix == ".npz"
-        self.dtype = np.dtype(np.uint8 if self.is_zip else np.float32)
-        self.shape = (*shape[1:], shape[0]) if self.is_zip else shape
-        self.image_bytes = self.dtype.itemsize * int(np.prod(shape))
+        self.file, self.is_zip, self.record = file, file.suffix == ".npz", record
+        stored = to_bytes(like) if self.is_zip else like.numpy()
+        self.dtype, self.shape = stored.dtype, stored.shape[1:]
+        self.image_bytes = self.dtype.itemsize * int(np.prod(self.shape))
 
     @contextmanager
     def _reading(self) -> Iterator[tuple[int, IO[bytes]]]:
         """How many images the file holds, and a stream at the first."""
         with ExitStack() as stack:
             stream: IO[bytes] = stack.enter_context(self.file.open("rb"))
-            if self.is_zip:
-                stream = stack.enter_context(
-                    stack.enter_context(zipfile.ZipFile(stream)).open("arr_0.npy")
-                )
-            np.lib.format.read_magic(stream)
-            yield np.lib.format.read_array_header_1_0(stream)[0][0], stream
+            size = self.file.stat().st_size
+            try:
+                if self.is_zip:
+                    archive = stack.enter_context(zipfile.ZipFile(stream))
+                    (entry,) = archive.infolist()
+                    stream, size = stack.enter_context(archive.open(entry)), entry.file_size
+                np.lib.format.read_magic(stream)
+                (count, *shape), is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+            except DAMAGE:
+                raise self._changed() from None
+            found = tuple(shape), is_fortran, dtype, size - stream.tell()
+            if found != (self.shape, False, self.dtype, count * self.image_bytes):
+                raise self._changed()
+            yield count, stream
+
+    def _changed(self) -> FileExistsError:
+        return FileExistsError(
+            f"{self.file} has been changed or cut short since it was written: choose another "
+            "--out, or remove it to draw its images again"
+        )
 
     def _held(self) -> int:
         if not self.file.exists():
@@ -98,13 +150,16 @@ class ArrayFile(Output):
         with self._reading() as (count, _):
             if count > len(self.indices):
                 raise FileExistsError(f"{self.file} holds {count} images, more than are asked for")
-            return count
+        if count < len(self.indices) and self.record.lists(self.file) is False:
+            raise self._changed()
+        return count
+
+    def has_images(self) -> bool:
+        return self.file.exists() or any(self.folder.glob(f"*{self.suffix}"))
 
     def missing(self, share: range) -> list[int]:
-        held = self._held()
-        if held == len(self.indices):
-            return []
-        return [index for index in super().missing(share) if index >= self.indices.start + held]
+        end = self.indices.start + self._held()
+        return super().missing(share[len(range(share.start, end, share.step)) :])
 
     def encode(self, image: Tensor, file: IO[bytes]) -> None:
         file.write((to_bytes(image[None]) if self.is_zip else image.numpy()).tobytes())
@@ -115,11 +170,21 @@ class ArrayFile(Output):
                 yield from (stream.read(self.image_bytes) for _ in range(count))
 
     def finish(self) -> None:
+        """Join the images into the array. Those past `indices` stay, for a longer command."""
         held = self._held()
         remove_partials(self.file.parent, self.file.name.__eq__)
         if held < len(self.indices):
             self._join(held)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        for name in self._names_present().intersection(map(self._name, self.indices)):
+            (self.folder / name).unlink()
+        with suppress(OSError):
+            self.folder.rmdir()
+
+    def _part(self, index: int) -> bytes:
+        content = self.path(index).read_bytes()
+        if len(content) != self.image_bytes:
+            raise ValueError(f"{self.path(index)} is damaged: remove it, and it is drawn again")
+        return content
 
     def _join(self, held: int) -> None:
         header = {
@@ -127,15 +192,14 @@ class ArrayFile(Output):
             "fortran_order": False,
             "shape": (len(self.indices), *self.shape),
         }
-        parts = (self.path(index).read_bytes() for index in self.indices[held:])
         with ExitStack() as stack:
-            stream: IO[bytes] = stack.enter_context(atomic_write(self.file))
+            stream = stack.enter_context(self.record.writing(self.file))
             if self.is_zip:
                 archive = stack.enter_context(zipfile.ZipFile(stream, "w"))
                 entry = zipfile.ZipInfo("arr_0.npy")  # with a fixed date, so that runs match
                 stream = stack.enter_context(archive.open(entry, "w", force_zip64=True))
             np.lib.format.write_array_header_1_0(stream, header)
-            for image in chain(self._stored(held), parts):
+            for image in chain(self._stored(held), map(self._part, self.indices[held:])):
                 stream.write(image)
 
     def head(self, count: int) -> Tensor:

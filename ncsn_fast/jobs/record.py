@@ -1,18 +1,22 @@
-"""The record of what a folder's images are, which keeps runs from mixing."""
+"""The record of what an output's images are, which keeps runs from mixing."""
 
 import hashlib
 import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from filelock import FileLock
 from torch import nn
 
 from ncsn_fast.checkpoint.save import weights_digest
-from ncsn_fast.files import atomic_write, differences, remove_partials
+from ncsn_fast.files import atomic_write, differences, reading_json, remove_partials
 from ncsn_fast.sampling.sampler import Sampler
 
 RECORD_NAME = "ncsn_fast.json"
 FORMAT_VERSION = 1
+ALIKE_PRECISIONS = ("fp16", "fp32")  # the defaults on a GPU and a CPU, which give the same pictures
 
 
 def settings_of(sampler: Sampler) -> dict[str, Any]:
@@ -30,7 +34,7 @@ def settings_of(sampler: Sampler) -> dict[str, Any]:
         "model": weights_digest(module),
         "activation": architecture.activation,
         "input_transform": architecture.input_transform,
-        "divide_by_sigma": architecture.divide_by_sigma,
+        "divide_by_sigma": sampler.source.divide_by_sigma,
         "circular_convs": sorted(architecture.circular_convs),
         "seed": sampler.seed,
         "shape": sampler.shape,
@@ -43,15 +47,67 @@ def settings_of(sampler: Sampler) -> dict[str, Any]:
     }
 
 
-def claim(record: Path, settings: dict[str, Any], occupied: bool) -> None:
-    """Write the record, or check the one that is there. Call it under the folder's lock."""
-    remove_partials(record.parent, record.name.__eq__)
-    text = json.dumps(settings, indent=2)
-    if record.exists():
-        if changed := differences(json.loads(record.read_bytes()), json.loads(text)):
-            raise FileExistsError(f"{record} records another run ({changed}): choose another --out")
-    elif occupied:
-        raise FileExistsError(f"the output exists, without {record.name}: choose another --out")
-    else:
-        with atomic_write(record) as file:
-            file.write(text.encode())
+class Record:
+    """A JSON file of settings. Under "files" it lists the arrays, grids and GIFs that we wrote.
+
+    Hold `lock` to call any method.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.lock = path, FileLock(path.with_name(f".{path.name}.lock"))
+
+    def claim(self, settings: Mapping[str, Any], occupied: bool, any_precision: bool) -> None:
+        """Write the record, or check the one that is there."""
+        remove_partials(self.path.parent, self.path.name.__eq__)
+        asked = json.loads(json.dumps(settings))
+        if not self.path.exists():
+            if occupied:
+                raise FileExistsError(
+                    f"the output exists, without {self.path.name}: choose another --out"
+                )
+            self._store(asked | {"files": []})
+            return
+        stored = self._stored()
+        if any_precision and stored.get("precision") in ALIKE_PRECISIONS:
+            del asked["precision"]
+        if changed := differences(stored, asked):
+            raise FileExistsError(
+                f"{self.path} records another run ({changed}): choose another --out"
+            )
+
+    def lists(self, path: Path) -> bool | None:
+        """Whether we wrote the file as it now is. None if it may be older than the list."""
+        stored = self._stored() if self.path.exists() else {"files": []}
+        versions = [entry for entry in stored.get("files", ()) if entry.startswith(f"{path.name} ")]
+        if not versions and ("files" not in stored or stored.get("began_unlisted")):
+            return None
+        with path.open("rb") as file:
+            return _fingerprint(path, file) in versions
+
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[IO[bytes]]:
+        """As `atomic_write`, and the file is listed before it gets its name."""
+        with atomic_write(path) as file:
+            yield file
+            file.seek(0)
+            stored, entries = self._stored(), {_fingerprint(path, file)}
+            if path.exists():  # which a kill before the renaming would leave in place
+                with path.open("rb") as old:
+                    entries.add(_fingerprint(path, old))
+            if "files" not in stored:
+                stored |= {"files": [], "began_unlisted": True}
+            self._store(stored | {"files": sorted(entries.union(stored["files"]))})
+
+    def _stored(self) -> dict[str, Any]:
+        with reading_json(self.path):
+            stored: dict[str, Any] = json.loads(self.path.read_bytes())
+            " ".join(stored.get("files", ()))  # which only a list of strings allows
+        return stored
+
+    def _store(self, contents: Mapping[str, Any]) -> None:
+        with atomic_write(self.path) as file:
+            file.write(json.dumps(contents, indent=2).encode())
+
+
+def _fingerprint(path: Path, file: Any) -> str:
+    return f"{path.name} {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"

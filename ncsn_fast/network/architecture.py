@@ -74,6 +74,14 @@ class Architecture:
     def stages(self) -> tuple[Stage, ...]:
         return STAGES[self.depth]
 
+    def chain_divides(self, levels: int) -> bool:
+        """Whether the score is the last layer's output over sigma, for a model of so many levels.
+
+        One that never sees its label can serve several levels in no other way, even if it leaves
+        the division to its sampler.
+        """
+        return self.divide_by_sigma or (not self.conditional and levels > 1)
+
     def check_levels(self, levels: int) -> None:
         if self.conditional and levels != self.norm_levels:
             raise ValueError(f"sigmas has {levels} levels, but the weights have {self.norm_levels}")

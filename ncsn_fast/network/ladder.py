@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ncsn_fast.network.settings import geometric_ladder
+from ncsn_fast.network.settings import SamplingSettings, geometric_ladder, same_ladder
 
 LOWEST_SIGMA = 0.01
 STEPS_PER_LEVEL = 5
@@ -45,3 +45,15 @@ def choose_step_size(sigmas: Tensor, steps_per_level: int) -> float:
     limit = 2 / (2 - e)
     variance = (1 - e) ** (2 * steps_per_level) * (ratio**2 - limit) + limit
     return float(f"{e[np.abs(variance - 1).argmin()] * bottom**2:.3g}")
+
+
+def step_size_for_new_ladder(
+    settings: SamplingSettings, old: Tensor, new: Tensor, conditional: bool
+) -> float | None:
+    """The step size to use with `new` noise levels, in place of one that was meant for `old`."""
+    if settings.step_size is None or same_ladder(old[-len(new) :], new):
+        return settings.step_size
+    # The recipe is for NCSNv2 and needs a ratio of levels. Otherwise step / sigma^2 is kept.
+    if conditional or len(new) == 1:
+        return settings.step_size * (new[-1] / old[-1]).item() ** 2
+    return choose_step_size(new, settings.steps_per_level or STEPS_PER_LEVEL)

@@ -108,8 +108,7 @@ class ScoreNetwork(nn.Module):
             "divide_by_sigma": self.divide_by_sigma,
             **asdict(self.sampling),
         }
-        if values["data_range"] is None:
-            del values["data_range"]
+        values = {k: v for k, v in values.items() if v or k not in ("data_range", "is_complex")}
         lines = [
             f"  {name:<16} {'unknown' if value is None else value!s:<30} "
             f"{self.origins.get(name, '')}".rstrip()

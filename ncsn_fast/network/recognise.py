@@ -20,12 +20,19 @@ OTHER_FAMILIES = {
 def recognise(weights: Mapping[str, Tensor]) -> Architecture:
     """The architecture that has exactly these parameters, with the official choices elsewhere."""
     first = weights.get("begin_conv.weight")
-    if first is None or first.ndim != 4:
+    if first is None:
         families = (name for key in weights for part, name in OTHER_FAMILIES.items() if part in key)
         family = next(families, None)
         found = f"they look like {family}" if family else f"their keys are {_some(list(weights))}"
         raise ValueError(f"these are not NCSN or NCSNv2 weights: {found}")
+    if first.ndim != 4:
+        raise ValueError(f"these weights are of {first.ndim - 2}-D convolutions, not of 2-D ones")
     width, channels = first.shape[:2]
+    if 0 < (outputs := len(weights.get("end_conv.weight", ()))) < channels:
+        raise ValueError(
+            f"this network has more input channels ({channels}) than outputs ({outputs}), as "
+            "forks have that append coordinates (LiDARGen) or a condition. That is not supported"
+        )
     stages = {key.split(".")[0] for key in weights}
     embedding = weights.get("normalizer.embed.weight")
     architecture = Architecture(

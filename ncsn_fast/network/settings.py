@@ -1,11 +1,15 @@
 """Noise ladders, and the sampling settings that travel with a model."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from ncsn_fast.arguments import check_flags, positive_number, whole_number
+from ncsn_fast.limits import MOST_LEVELS
 
 Ladder = Tensor | np.ndarray | Sequence[float]
 
@@ -20,14 +24,47 @@ class SamplingSettings:
     denoise: bool | None = None
     # The data's own (low, high), which training mapped to [0, 1]; None if it needed no mapping.
     data_range: tuple[float, float] | None = None
+    # Whether the data was complex: channels 2k and 2k + 1 are then real and imaginary parts.
+    is_complex: bool | None = None
+
+    def check(self) -> None:
+        """Raise an error for a setting that no chain could use."""
+        if self.shape is not None:
+            as_shape(self.shape, None)
+        if self.steps_per_level is not None:
+            whole_number("steps_per_level", self.steps_per_level, 1)
+        if self.step_size is not None:
+            positive_number("step_size", self.step_size)
+        check_flags(denoise=self.denoise, is_complex=self.is_complex)
+        if self.data_range is not None:
+            low, high = self.data_range
+            positive_number("the width of data_range", high - low)
 
 
 def geometric_ladder(top: float, bottom: float, levels: int) -> Tensor:
-    return torch.from_numpy(np.geomspace(top, bottom, levels)).float()
+    return torch.from_numpy(np.geomspace(top, bottom, _within_limit(levels))).float()
+
+
+def uniform_ladder(top: float, bottom: float, levels: int) -> Tensor:
+    return torch.from_numpy(np.linspace(top, bottom, _within_limit(levels))).float()
+
+
+def _within_limit(levels: int) -> int:
+    if levels > MOST_LEVELS:
+        raise ValueError(f"{levels:,} noise levels are over the limit of {MOST_LEVELS:,}")
+    return levels
+
+
+def same_ladder(stored: Tensor, exact: Tensor) -> bool:
+    """Whether they agree, allowing for the rounding of a file saved in half precision."""
+    halves = [kind for kind in (torch.float16, torch.bfloat16) if stored.to(kind).eq(stored).all()]
+    tolerance = max([1e-4, *(torch.finfo(kind).eps for kind in halves)])
+    return len(stored) == len(exact) and torch.allclose(stored, exact, rtol=tolerance, atol=0)
 
 
 def as_ladder(sigmas: Ladder) -> Tensor:
     """A checked float32 copy on the CPU."""
+    _within_limit(len(sigmas) if isinstance(sigmas, Sequence) else math.prod(np.shape(sigmas)))
     values = sigmas.tolist() if isinstance(sigmas, Tensor | np.ndarray) else sigmas
     ladder = torch.tensor(values, dtype=torch.float32, device="cpu")
     if ladder.ndim != 1 or len(ladder) == 0 or not (ladder.isfinite() & (ladder > 0)).all():

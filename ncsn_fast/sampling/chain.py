@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,7 +32,7 @@ class StepInfo:
     indices: Tensor  # which images these chains are, counted from `first`'s origin
 
 
-Callback = Callable[[Tensor, StepInfo], Tensor | None]
+Callback = Callable[[Tensor, StepInfo], Tensor | np.ndarray | None]
 
 
 class Chain:
@@ -105,8 +106,10 @@ class Chain:
         sigma = schedule.sigmas[step.level]
         info = StepInfo(number, len(schedule.steps), step.level, sigma, step.step_size, indices)
         changed = callback(x, info)
-        if not isinstance(changed, Tensor):
+        if not getattr(changed, "ndim", 0):  # None, or whatever a logging call happened to return
             return x
+        if not isinstance(changed, Tensor):
+            changed = torch.from_numpy(np.array(changed, order="C"))
         if changed.shape != x.shape:
             raise ValueError(
                 f"the callback returned {list(changed.shape)} for x of {list(x.shape)}"

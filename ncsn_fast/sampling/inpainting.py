@@ -1,22 +1,26 @@
 """`inpaint`: sample the pixels that a mask leaves open."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ncsn_fast.arguments import whole_number
+from ncsn_fast.data.arrays import as_array
+from ncsn_fast.data.images import Data, open_images
+from ncsn_fast.data.ranges import UNIT, check_suits_model, suitably_scaled, survey
+from ncsn_fast.limits import MOST_COMPLETIONS
 from ncsn_fast.sampling.sampler import Sampler
-from ncsn_fast.sampling.subject import Model
-
-RANGE_SLACK = 0.5  # resampling overshoots [0, 1] a little; another scale overshoots it by far
+from ncsn_fast.sampling.subject import Model, identify
 
 
 def inpaint(
     model: Model,
-    images: Tensor,
-    mask: Tensor,
+    images: Data,
+    mask: Tensor | np.ndarray,
     *,
     completions: int = 1,
     first: int = 0,
@@ -26,34 +30,66 @@ def inpaint(
     """Complete images [N, C, H, W] of any size. `mask` is true where a pixel is known.
 
     Returns [N * completions, C, H, W], each image's completions in a row, with the known pixels
-    exactly as given. The mask is [H, W], [N, H, W], or broadcasts to the images. Other options are
-    `sample`'s.
+    exactly as given. The mask is [H, W], [N, H, W], or broadcasts to the images. `images` may also
+    be any data that `train` takes. Other options are `sample`'s.
     """
-    images = torch.as_tensor(images).detach().cpu()
-    images = images / 255 if images.dtype == torch.uint8 else images.float()
-    if images.ndim not in (3, 4):
-        raise ValueError(f"images must be [N, C, H, W] or [C, H, W], not {list(images.shape)}")
-    images = images.reshape(-1, *images.shape[-3:])
-    is_known = _expand_mask(torch.as_tensor(mask).cpu(), images.shape)
-    completions, first = whole_number("completions", completions, 1), whole_number("first", first)
-    sampler = Sampler(model, shape=images.shape[1:], **options)
-    given = images[is_known]
-    if not sampler.space.from_data(given).isfinite().all():
-        raise ValueError("the known pixels must be finite, and in the range that the model knows")
-    if sampler.is_picture and ((given - 0.5).abs() > 0.5 + RANGE_SLACK).any():
-        raise ValueError(
-            f"pictures lie in [0, 1], and these span {given.min():g} to {given.max():g}"
+    if isinstance(images, Tensor | np.ndarray):
+        if images.ndim not in (3, 4):
+            raise ValueError(f"images must be [N, C, H, W] or [C, H, W], not {list(images.shape)}")
+        images, options["layout"] = images.reshape(-1, *images.shape[-3:]), "nchw"
+    task = Inpainting(model, images, mask, completions=completions, first=first, **options)
+    return task.sampler.collect(task.indices, known=task.known, progress=progress)
+
+
+class Inpainting:
+    """Checked images and their mask, with the sampler that completes them a chunk at a time."""
+
+    def __init__(
+        self,
+        model: Model,
+        data: Data,
+        mask: Tensor | np.ndarray,
+        *,
+        completions: int,
+        first: int,
+        layout: str | None = None,
+        **options: Any,
+    ) -> None:
+        self.completions = whole_number("completions", completions, 1, MOST_COMPLETIONS + 1)
+        subject = identify(model)
+        channels = subject.architecture.channels if subject.architecture else None
+        images = open_images(data, channels=channels, layout=layout, shrink=False)
+        if images.is_resized:
+            raise ValueError("one mask cannot fit pictures of several sizes")
+        first = whole_number("first", first)
+        self.indices = range(first, first + len(images) * self.completions)
+        self.sampler = sampler = Sampler(subject, shape=images.shape, **options)
+        sampler.is_complex = images.is_complex
+
+        parts = 2 if images.is_complex else 1  # a complex channel's two parts share their mask
+        shape = torch.Size([len(images), images.shape[0] // parts, *images.shape[1:]])
+        is_known = _expand_mask(torch.tensor(as_array(mask).copy(), device="cpu"), shape)
+        self.is_known = is_known[:, :, None].expand(-1, -1, parts, -1, -1).flatten(1, 2)
+        found = survey(images, self.is_known)
+        self.images, self.digest = (
+            suitably_scaled(images, found, sampler.space.data_range),
+            found.digest,
         )
-    partial = images.masked_fill(~is_known, math.nan)
+        values = found.range_of(self.images)
+        if self.is_known.any() and (sampler.space.data_range or sampler.is_picture):
+            check_suits_model(values, sampler.space.data_range or UNIT)
+        if (
+            self.is_known.any()
+            and not sampler.space.from_data(torch.tensor(values)).isfinite().all()
+        ):
+            raise ValueError("the known pixels must be in the range that the model knows")
 
-    def known(part: slice) -> Tensor:
-        return partial[torch.arange(part.start, part.stop) // completions]
-
-    indices = range(first, first + len(images) * completions)
-    result = sampler.collect(indices, known=known, progress=progress)
-    by_image = result.view(len(images), completions, *images.shape[1:])
-    torch.where(is_known[:, None], images[:, None], by_image, out=by_image)
-    return result
+    def known(self, indices: Sequence[int]) -> Tensor:
+        """The images that these completions are of, with NaN in their holes."""
+        numbers = (np.asarray(indices) - self.indices.start) // self.completions
+        distinct, places = np.unique(numbers, return_inverse=True)
+        images = self.images.batch(distinct.tolist()).where(self.is_known[distinct], math.nan)
+        return images[places]
 
 
 def _expand_mask(mask: Tensor, shape: torch.Size) -> Tensor:

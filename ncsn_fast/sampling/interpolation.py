@@ -32,7 +32,7 @@ def interpolate(
     def draws(draw: int) -> Tensor:
         return philox.normal(key, ends, draw, math.prod(sampler.shape)).view(2, 1, -1)
 
-    def add_noise(x: Tensor, info: StepInfo) -> Tensor | None:
+    def add_noise(x: Tensor, info: StepInfo) -> Any:
         step = steps[info.step]
         p, q = step.carry * draws(info.step) + step.noise * draws(info.step + 1)
         angle = info.indices.to(x)[:, None] * (math.pi / 2 / (n - 1))

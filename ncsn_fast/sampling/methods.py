@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from ncsn_fast.arguments import positive_number, whole_number
+from ncsn_fast.limits import MOST_EVALUATIONS
 from ncsn_fast.network.ladder import STEPS_PER_LEVEL, choose_step_size
 from ncsn_fast.network.settings import SamplingSettings
-from ncsn_fast.sampling.schedule import MAX_STEPS, Schedule, annealed_langevin, denoising
+from ncsn_fast.sampling.schedule import Schedule, annealed_langevin, denoising
 from ncsn_fast.sampling.short_chains import fast_budget, short_chain
 
 METHODS = ("langevin", "fast", "consistent")
@@ -23,6 +24,7 @@ def make_schedule(
     steps_per_level: int | None,
     step_size: float | None,
     denoise: bool | None,
+    why_unknown: str | None = None,
 ) -> Schedule:
     """`steps_per_level` and `step_size` describe the full chain, which other methods shorten."""
     method = method or "langevin"
@@ -34,11 +36,16 @@ def make_schedule(
     if method == "langevin":
         given = {"steps_per_level": steps_per_level, "step_size": step_size}
         if missing := [f"{name}=" for name, value in given.items() if value is None]:
-            raise ValueError(f"pass {' and '.join(missing)}: neither the model nor a config tells")
+            why = settings.step_size is None and why_unknown
+            raise ValueError(
+                f"pass {' and '.join(missing)}: {why or 'neither the model nor a config tells'}"
+            )
         if evaluations is not None:
             raise ValueError("evaluations= is a budget for the methods 'fast' and 'consistent'")
     steps_per_level = STEPS_PER_LEVEL if steps_per_level is None else steps_per_level
-    steps_per_level = whole_number("steps_per_level", steps_per_level, 1, MAX_STEPS // len(sigmas))
+    steps_per_level = whole_number(
+        "steps_per_level", steps_per_level, 1, MOST_EVALUATIONS // len(sigmas)
+    )
     if step_size is None:
         step_size = choose_step_size(torch.tensor(sigmas), steps_per_level)
     step_size = positive_number("step_size", step_size)
@@ -49,7 +56,7 @@ def make_schedule(
     if evaluations is None:
         evaluations = fast_budget(sigmas, values, full) if method == "fast" else len(sigmas)
         evaluations = max(evaluations, 3)
-    count = whole_number("evaluations", evaluations, 3, MAX_STEPS) - len(ending)
+    count = whole_number("evaluations", evaluations, 3, MOST_EVALUATIONS) - len(ending)
     time = full * step_size / sigmas[-1] ** 2
     steps = short_chain(sigmas, values, count, time, shares_noise=method == "fast")
     return Schedule(sigmas, steps + ending)

@@ -11,16 +11,21 @@ from torch import Tensor, nn
 from ncsn_fast.arguments import check_flags, whole_number
 from ncsn_fast.backends import philox
 from ncsn_fast.backends.choice import choose, resolve_device
+from ncsn_fast.data.arrays import channels_as_complex, complex_as_channels
 from ncsn_fast.engine.chunks import in_chunks
+from ncsn_fast.network.ladder import step_size_for_new_ladder
 from ncsn_fast.network.settings import Ladder, as_ladder, as_shape
 from ncsn_fast.progress import progress_bar, showing_setup
 from ncsn_fast.sampling.chain import Callback, Chain
 from ncsn_fast.sampling.methods import make_schedule
 from ncsn_fast.sampling.space import Space
 from ncsn_fast.sampling.steppers import FunctionSource, NetworkSource, Source
-from ncsn_fast.sampling.subject import Model, identify
+from ncsn_fast.sampling.subject import Model, Subject, identify
 
 PROGRESS_FORMAT = "{l_bar}{bar}| {n:.0f}/{total} [{elapsed}<{remaining}, {rate_noinv_fmt}]"
+NARROWEST_PICTURE_RANGE = 0.1  # less than that would be only a few of a PNG's 256 levels
+
+Known = Callable[[Sequence[int]], Tensor]
 
 
 def sample(
@@ -46,7 +51,7 @@ def sample(
     """
     n, first = whole_number("n", n), whole_number("first", first)
     if init is not None:
-        init = torch.as_tensor(init)
+        init = complex_as_channels(torch.as_tensor(init))
         if options.get("shape") is None:
             options["shape"] = init.shape[-3:] if init.ndim > 2 else init.shape[1:]
     sampler = Sampler(model, seed=seed, **options)
@@ -58,7 +63,7 @@ class Sampler:
 
     def __init__(
         self,
-        model: Model,
+        model: Model | Subject,
         *,
         seed: int | None = None,
         steps_per_level: int | None = None,
@@ -87,20 +92,27 @@ class Sampler:
         if architecture:
             architecture.check_levels(len(ladder))
         self.shape = as_shape(shape, architecture.channels if architecture else None)
+        ladder, own = as_ladder(ladder), subject.sigmas
+        if architecture and own is not None and step_size is None:
+            step_size = step_size_for_new_ladder(settings, own, ladder, architecture.conditional)
         self.schedule = make_schedule(
             settings,
-            as_ladder(ladder).tolist(),
+            ladder.tolist(),
             math.prod(self.shape),
             method=method,
             evaluations=evaluations,
             steps_per_level=steps_per_level,
             step_size=step_size,
             denoise=denoise,
+            why_unknown=subject.origins.get("step_size"),
         )
         self.space = Space(
             architecture.input_transform if architecture else None, settings.data_range
         )
-        self.is_picture = bool(architecture) and self.shape[0] in (1, 3) and not settings.data_range
+        low, high = settings.data_range or (0, 1)
+        fills_pictures = low >= 0 and high <= 1 and high - low >= NARROWEST_PICTURE_RANGE
+        self.is_picture = bool(architecture) and self.shape[0] in (1, 3) and fills_pictures
+        self.is_complex = bool(settings.is_complex)
         self.clamp = self.is_picture if clamp is None else clamp
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         self.callback = callback
@@ -112,20 +124,25 @@ class Sampler:
         device = device or subject.device
         if device is None and architecture is None:
             device = ladder.device if isinstance(ladder, Tensor) else "cpu"
-        self.choice = choose(
-            resolve_device(device, backend), backend, precision or subject.precision
-        )
+        self.asked_precision = precision or subject.precision
+        self.choice = choose(resolve_device(device, backend), backend, self.asked_precision)
         self.source: Source
         if architecture is None:
             self.source = FunctionSource(subject.score, self.choice, self.shape)
         else:
             assert isinstance(subject.score, nn.Module)
-            self.source = NetworkSource(subject.score, self.choice, self.shape)
+            divides = architecture.chain_divides(len(ladder if own is None else own))
+            self.source = NetworkSource(subject.score, self.choice, self.shape, divides)
 
     @property
     def key(self) -> Tensor:
         """The seed's 64 bits, as the kernels read them."""
         return torch.tensor([self.seed], dtype=torch.uint64, device="cpu").view(torch.int64)
+
+    @property
+    def result_like(self) -> Tensor:
+        """No images, of the type and shape that `chunks` yields."""
+        return self._as_result(torch.empty(0, *self.shape, dtype=torch.float32, device="cpu"))
 
     def collect(self, indices: Sequence[int], **options: Any) -> Tensor:
         """All that `chunks` yields, as one tensor."""
@@ -137,7 +154,7 @@ class Sampler:
                 f"this machine has {memory / 1e9:.1f}: draw them in parts with first=, or to disk "
                 "with `ncsn-fast sample`"
             )
-        images = torch.empty(len(indices), *self.shape, dtype=torch.float32, device="cpu")
+        images = self.result_like.new_empty(len(indices), *self.result_like.shape[1:])
         for part, chunk in self.chunks(indices, **options):
             images[part] = chunk
         return images
@@ -147,12 +164,12 @@ class Sampler:
         indices: Sequence[int],
         *,
         init: Tensor | None = None,
-        known: Callable[[slice], Tensor] | None = None,
+        known: Known | None = None,
         progress: bool | None = None,
     ) -> Iterator[tuple[slice, Tensor]]:
         """Finished images on the CPU, each chunk with its place in `indices`.
 
-        `known` gives a chunk's pixels to impose, with NaN for the free ones.
+        `known` gives the pixels to impose on the images with these indices, NaN where free.
         """
         count, steps = len(indices), len(self.schedule.steps)
         starts = None if init is None else self._checked_init(init, count)
@@ -165,7 +182,8 @@ class Sampler:
                 x = self.space.from_unit(self.uniform(chosen))
             else:
                 x = self._to_chain(starts[part])
-            imposed = None if known is None else self._to_chain(known(part))
+            given = None if known is None else known(indices[part])
+            imposed = None if given is None else self._to_chain(given)
             if imposed is not None:
                 sigma = self.schedule.sigmas[self.schedule.steps[0].level]
                 z = philox.normal(self.key, chosen, 0, x[0].numel()).reshape(x.shape)
@@ -177,7 +195,8 @@ class Sampler:
 
             with showing_setup(progress):
                 x = chain.run(x, chosen, imposed, advance)
-            return self.space.to_data(x, self.clamp).cpu()
+            x = self.space.to_data(x, self.clamp).cpu()
+            return self._as_result(x if given is None else x.where(given.isnan(), given))
 
         with bar:
             limit = self.batch_size or self.source.chunk_size
@@ -188,6 +207,9 @@ class Sampler:
         key, indices = self.key.to(self.choice.device), indices.to(self.choice.device)
         unit = philox.uniform(key, indices, philox.START_DRAW, math.prod(self.shape))
         return unit.reshape(-1, *self.shape)
+
+    def _as_result(self, images: Tensor) -> Tensor:
+        return channels_as_complex(images) if self.is_complex else images
 
     def _to_chain(self, images: Tensor) -> Tensor:
         return self.space.from_data(images.detach().to(self.choice.device, torch.float32))

@@ -9,8 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-MAX_STEPS = 2**24 - 1  # rows hold the step's number as a float32
-
 
 class Step(NamedTuple):
     """x += step_size * score(x, level) + noise * z + carry * (the last step's z)."""

@@ -69,11 +69,13 @@ class FusedStepper(Stepper):
 class NetworkSource(Source):
     """NCSN or NCSNv2 on the fused engine."""
 
-    def __init__(self, module: nn.Module, choice: Choice, shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, module: nn.Module, choice: Choice, shape: tuple[int, ...], divide_by_sigma: bool
+    ) -> None:
         self.module = module  # the engine holds its module weakly
         self.engine = engine = adopt(module).engine(module, choice)
         self.plan = engine.plan(shape)
-        self.divide_by_sigma = engine.architecture.divide_by_sigma
+        self.divide_by_sigma = divide_by_sigma
         with plain_mode(choice.device):
             engine.refresh(thorough=True)
             self.chunk_size = engine.backend(self.plan, choice.precision).chunk_size(self.plan)

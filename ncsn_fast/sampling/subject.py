@@ -31,7 +31,9 @@ class Subject:
     backend: str | None = None
 
 
-def identify(model: Model) -> Subject:
+def identify(model: Model | Subject) -> Subject:
+    if isinstance(model, Subject):
+        return model
     if isinstance(model, str | Path):
         model = load(model)
     if not callable(model):

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ncsn_fast.data.images import Images
+from ncsn_fast.data.interface import Images
+from ncsn_fast.data.ranges import Range
 from ncsn_fast.training.recipe import Recipe
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.02, 256
@@ -19,7 +20,8 @@ def stream_seed(seed: int, purpose: int, number: int = 0) -> int:
 class Batches(Dataset[Tensor]):
     """`batches[step]` is this process's share of that step's batch."""
 
-    def __init__(self, images: Images, recipe: Recipe, share: slice) -> None:
+    def __init__(self, images: Images, recipe: Recipe, share: slice, data_range: Range) -> None:
+        self.data_range = data_range
         self.images, self.recipe, self.share = images, recipe, share
         shuffled = np.random.default_rng(stream_seed(recipe.seed, SPLIT)).permutation(len(images))
         held = min(MOST_HELD_OUT, max(int(len(images) > 1), int(HELD_OUT_SHARE * len(images))))
@@ -34,7 +36,8 @@ class Batches(Dataset[Tensor]):
             flipped = (torch.rand(size, 1, 1, 1) < 0.5)[self.share]
             x = self.images.batch([self._index(position) for position in positions])
             if self.recipe.dequantize:
-                x = (255 * x + torch.rand(size, *x.shape[1:])[self.share]) / 256
+                (low, high), u = self.data_range, torch.rand(size, *x.shape[1:])[self.share]
+                x = low + (255 * (x - low) + (high - low) * u) / 256
         return torch.where(flipped, x.flip(-1), x) if self.recipe.flip else x
 
     def _index(self, position: int) -> int:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import time
 import warnings
 from typing import Any
@@ -26,6 +27,7 @@ CHECKPOINT_SECONDS = 60
 LOSS_CHECK_STEPS = 20  # reading the loss makes a GPU wait
 MOST_WORKERS = 8
 REPORT_ATTEMPTS = 2
+FEWEST_LINES, MOST_STEPS_A_LINE = 20, 1000  # of the log that stands in for the progress bar
 
 
 class Loop:
@@ -55,9 +57,11 @@ class Loop:
         def is_reported(step: int) -> bool:
             return leads and report_every > 0 and (step % report_every == 0 or step == steps)
 
-        if leads and learner.step == 0:
-            self._save()
-        elif is_reported(learner.step):
+        speaks = leads and progress is not False
+        if speaks and learner.step:
+            print(f"resuming {self.run.folder} at step {learner.step} of {steps}", file=sys.stderr)
+        log_every = min(MOST_STEPS_A_LINE, max(1, steps // FEWEST_LINES))
+        if learner.step and is_reported(learner.step):
             self._report()  # a kill may have come between the checkpoint and its report
         with progress_bar(
             leads and progress, total=steps, initial=learner.step, unit=" steps"
@@ -70,9 +74,14 @@ class Loop:
                 report = is_reported(step)
                 overdue = time.monotonic() > self.saved_at + CHECKPOINT_SECONDS
                 due = step % checkpoint_every == 0 if checkpoint_every else overdue
-                save = leads and (due or report or step == steps)
-                if save or len(self.losses) == LOSS_CHECK_STEPS:
-                    bar.set_postfix(loss=f"{self._mean_loss():.4g}", refresh=False)
+                # Nothing is saved before step 1, so settings that fail at once hold no folder.
+                save = leads and (due or report or step in (1, steps))
+                log = speaks and bar.disable and (step % log_every == 0 or step == steps)
+                if save or log or len(self.losses) == LOSS_CHECK_STEPS:
+                    loss = f"{self._mean_loss():.4g}"
+                    bar.set_postfix(loss=loss, refresh=False)
+                if log:
+                    print(f"step {step} of {steps}: loss {loss}", file=sys.stderr, flush=True)
                 if save:
                     self._save()
                 if report:
@@ -102,13 +111,16 @@ class Loop:
     def _save(self) -> None:
         if not all(tensor.isfinite().all() for tensor in self.learner.tensors().values()):
             raise self._diverged("weights or gradients are")
-        self.run.save(self.learner, self.description)
+        self.run.save(self.learner, self.description, self.batches.images.scale)
         self.saved_at = time.monotonic()
 
     def _diverged(self, what: str) -> FloatingPointError:
+        advice = (
+            f". {self.run.path} keeps the last good state: fine-tune from it with a smaller "
+            "learning_rate"
+        )
         return FloatingPointError(
-            f"the {what} not finite by step {self.learner.step}. {self.run.path} keeps the last "
-            "good state: fine-tune from it with a smaller learning_rate"
+            f"the {what} not finite by step {self.learner.step}" + advice * self.run.path.exists()
         )
 
     def _report(self) -> None:

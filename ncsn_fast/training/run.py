@@ -3,16 +3,23 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ncsn_fast.arguments import whole_number
 from ncsn_fast.checkpoint.infer import Description
 from ncsn_fast.checkpoint.locate import RUN_MODEL
 from ncsn_fast.checkpoint.native import read_safetensors, write_native
-from ncsn_fast.files import differences
+from ncsn_fast.files import differences, reading_json
 from ncsn_fast.training.learner import Learner
 from ncsn_fast.training.recipe import Recipe
+
+
+class Stored(NamedTuple):
+    tensors: dict[str, Tensor]
+    step: int
+    scale: int | None  # what the data's values were divided by; None is their type's full scale
 
 
 class Run:
@@ -25,8 +32,8 @@ class Run:
         del settings["steps"]  # a run may be extended
         self.settings: dict[str, Any] = json.loads(json.dumps(settings))
 
-    def stored(self) -> tuple[dict[str, Tensor], int] | None:
-        """The tensors and the step to resume from. Refuses a folder that holds anything else."""
+    def stored(self) -> Stored | None:
+        """The state to resume from. Refuses a folder that holds anything else."""
         if not self.path.exists():
             if any(file.name[0] != "." and file != self.reports for file in self.folder.glob("*")):
                 raise FileExistsError(
@@ -36,12 +43,16 @@ class Run:
         tensors, header = read_safetensors(self.path)
         if header is None or "training" not in header:
             raise FileExistsError(f"{self.path} is a model, not a run: choose another folder")
-        if changed := differences(header["training"]["settings"], self.settings):
+        with reading_json(self.path):
+            training = header["training"]
+            changed = differences(training["settings"], self.settings)
+            stored = Stored(tensors, whole_number("step", training["step"]), training.get("scale"))
+        if changed:
             raise FileExistsError(
                 f"{self.folder} holds another run ({changed}): choose another folder"
             )
-        return tensors, header["training"]["step"]
+        return stored
 
-    def save(self, learner: Learner, description: Description) -> None:
-        training = {"step": learner.step, "settings": self.settings}
+    def save(self, learner: Learner, description: Description, scale: int | None) -> None:
+        training = {"step": learner.step, "settings": self.settings, "scale": scale}
         write_native(self.path, description, learner.tensors(), training=training)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,13 @@ from torch import nn
 
 from ncsn_fast.arguments import whole_number
 from ncsn_fast.backends.choice import triton_obstacle
+from ncsn_fast.backends.failures import is_out_of_memory
 from ncsn_fast.checkpoint.load import load
+from ncsn_fast.checkpoint.locate import RUN_MODEL
 from ncsn_fast.checkpoint.save import weights_digest
-from ncsn_fast.data.images import Data, Images, open_images
+from ncsn_fast.data.images import Data, open_images
+from ncsn_fast.data.interface import Images
+from ncsn_fast.data.ranges import UNIT, suitably_scaled, survey
 from ncsn_fast.extras import import_extra
 from ncsn_fast.files import remove_partials
 from ncsn_fast.network.live import unwrap
@@ -24,7 +29,7 @@ from ncsn_fast.training.batches import Batches
 from ncsn_fast.training.loop import Loop
 from ncsn_fast.training.recipe import Recipe, make_recipe
 from ncsn_fast.training.run import Run
-from ncsn_fast.training.start import starting_model, survey
+from ncsn_fast.training.start import starting_model
 
 MOST_CACHED_BYTES = 4 * 2**30
 COMPILE_FROM_STEPS = 2000  # compiling takes a minute or two, and on a CPU gains little or loses
@@ -77,7 +82,9 @@ def train(
         Path(data).expanduser().resolve()
     ):
         raise ValueError(f"put the run outside {data}, where its pictures would count as data")
-    images = _open(data, recipe, init, layout)
+    # A run that is resumed keeps the size and the channels that it began with.
+    guide = load(folder / RUN_MODEL, False) if (folder / RUN_MODEL).exists() else init
+    images = _open(data, recipe, guide, layout)
     found = survey(images)
     run = Run(folder, recipe, found.digest, None if init is None else weights_digest(init))
     with ExitStack() as stack:
@@ -86,11 +93,18 @@ def train(
         if place.rank == 0:
             stack.enter_context(_sole_owner(run))
         stored = run.stored()
-        model = load(run.path, ema=False) if stored else starting_model(recipe, images, found, init)
-        share = slice(place.rank, None, place.world)
-        loop = Loop(run, model, Batches(images, recipe, share), place, compile)
         if stored:
-            loop.learner.restore(*stored)
+            images, model = replace(images, scale=stored.scale), load(run.path, ema=False)
+        else:
+            known_range = init.sampling.data_range if isinstance(init, ScoreNetwork) else None
+            images = suitably_scaled(images, found, known_range)
+            model = starting_model(recipe, images, found.range_of(images), init)
+        share = slice(place.rank, None, place.world)
+        batches = Batches(images, recipe, share, model.sampling.data_range or UNIT)
+        stack.enter_context(_naming_the_batch_size(recipe))
+        loop = Loop(run, model, batches, place, compile)
+        if stored:
+            loop.learner.restore(stored.tensors, stored.step)
         if tensorboard and place.rank == 0:
             writer = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
             loop.board = stack.enter_context(writer(run.reports, purge_step=loop.learner.step + 1))
@@ -111,6 +125,19 @@ def _open(data: Data, recipe: Recipe, init: nn.Module | None, layout: str | None
     )
     # A Dataset is read anew each time, since it may augment.
     return images.cached(MOST_CACHED_BYTES) if isinstance(data, str | Path) else images
+
+
+@contextmanager
+def _naming_the_batch_size(recipe: Recipe) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise MemoryError(
+            f"training ran out of memory with a batch of {recipe.batch_size}: pass a smaller "
+            "batch_size="
+        ) from error
 
 
 @contextmanager

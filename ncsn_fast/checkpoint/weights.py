@@ -1,0 +1,147 @@
+"""Finds a network's weights among all the tensors of a file, and tells which are the average."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ncsn_fast.network.model import skeleton
+from ncsn_fast.network.recognise import recognise
+
+Weights = dict[str, Tensor]
+
+FIRST_WEIGHT = "begin_conv.weight"
+AVERAGE_WORDS = {"ema", "shadow", "average", "averaged", "swa", "polyak"}
+# What EMA libraries call the copy of the raw weights that they keep beside the average.
+RAW_WORDS = {"online", "collected", "current", "backup"}
+OFFICIAL_EMA_SLOT = 4  # [weights, optimizer, epoch, step, EMA]
+
+
+@dataclass(frozen=True)
+class WeightSet:
+    entry: str  # where it lies in the file
+    weights: Weights  # by their names in the network, perhaps with "sigmas"
+    is_average: bool
+
+
+def choose_weights(
+    tensors: Mapping[str, Tensor], *, entry: str | None, ema: bool | None, file_name: str
+) -> WeightSet:
+    """The set named `entry`; else the average or the raw set, as `ema` says; else the average."""
+    if not tensors.keys() - {""}:
+        raise ValueError(f"{file_name} holds no state dict")
+    sets, unread = _find_sets(tensors)
+    averages, raw = ([s for s in sets if s.is_average == wanted] for wanted in (True, False))
+    if entry is not None:
+        chosen = [found for found in sets if found.entry == entry]
+    elif unread and not averages and ema is not False:
+        raise ValueError(
+            f"{file_name} holds EMA weights that do not fit the network, such as {unread[0]}: "
+            "pass ema=False to use the raw weights"
+        )
+    elif ema is not None and len(sets) == 1 and sets[0].is_average != ema:
+        raise ValueError(f"ema={ema}, but {file_name} holds one set of weights only")
+    else:
+        chosen = (raw if ema is False else averages) or sets
+    if not chosen or not all(_equal(other.weights, chosen[0].weights) for other in chosen[1:]):
+        names = ", ".join(repr(found.entry) for found in chosen or sets)
+        raise ValueError(
+            f"{file_name} holds weights under {names}, and does not tell which are meant, such as "
+            "the EMA ones: pass entry= with one of these names"
+        )
+    # An average leaves out the buffers, and any weights that were not trained.
+    rest = raw[0].weights if raw and chosen[0].is_average else {}
+    return replace(chosen[0], weights=rest | chosen[0].weights)
+
+
+def without_prefixes(weights: Mapping[str, Tensor]) -> Weights:
+    """Drop what DataParallel, DDP and `torch.compile` put before each key."""
+    return {re.sub(r"^(module\.|_orig_mod\.)+", "", key): value for key, value in weights.items()}
+
+
+def _find_sets(tensors: Mapping[str, Tensor]) -> tuple[list[WeightSet], list[str]]:
+    """The sets, and the keys of any convolution weights marked as an average that none holds."""
+    prefixes = [key.removesuffix(FIRST_WEIGHT) for key in tensors if key.endswith(FIRST_WEIGHT)]
+    if not prefixes:
+        recognise(tensors)  # raises, and says what the weights look like
+    first = _keys_under(prefixes[0], tensors, prefixes)
+    copies = _renamed_copies(tensors, {name: tensors[key] for name, key in first.items()})
+    # prefix -> name in the network -> key
+    keys = {
+        prefix: _keys_under(prefix, tensors, [*prefixes, *copies]) for prefix in prefixes
+    } | copies
+
+    has_raw_copy = any(_words(prefix) & RAW_WORDS for prefix in keys)
+    has_average = any(_is_average(prefix) for prefix in keys)
+    sets = []
+    for prefix, held in keys.items():
+        # Lightning puts the average in `state_dict`, and the raw weights in `current_model_state`.
+        is_the_other = has_raw_copy and not has_average and not _words(prefix) & RAW_WORDS
+        weights = _enclosing_sigmas(tensors, prefix) | {n: tensors[key] for n, key in held.items()}
+        entry = prefix.rstrip("./") or "."
+        sets.append(WeightSet(entry, weights, _is_average(prefix) or is_the_other))
+    read = {key for held in keys.values() for key in held.values()}
+    unread = [key for key, tensor in tensors.items() if tensor.ndim == 4 and key not in read]
+    return sets, [key for key in unread if _is_average(key)]
+
+
+def _keys_under(prefix: str, tensors: Mapping[str, Tensor], others: list[str]) -> dict[str, str]:
+    """By name in the network, without the branches in which other sets lie."""
+    inner = [other.removeprefix(prefix) for other in others if other.startswith(prefix)]
+    branches = tuple(re.split(r"(?<=[./])", path)[0] for path in inner if path)
+    names = (key.removeprefix(prefix) for key in tensors if key.startswith(prefix))
+    return {name: prefix + name for name in names if not name.startswith(branches)}
+
+
+def _renamed_copies(tensors: Mapping[str, Tensor], like: Weights) -> dict[str, dict[str, str]]:
+    """Sets whose keys have lost their dots, or are only positions in a list."""
+    layers = re.compile(r"sigmas|(begin_conv|normalizer|end_conv|res\d+|refine\d+)\..*")
+    like = {name: tensor for name, tensor in like.items() if layers.fullmatch(name)}
+    parameters = [name for name in like if name != "sigmas"]
+    if parameters == sorted(parameters):  # as safetensors stores them, so their order is lost
+        network = skeleton(recognise({name: like[name] for name in parameters}))
+        parameters = [name for name, _ in network.named_parameters()]
+    spellings = [
+        {name: name.replace(".", "") for name in parameters},
+        {name: name.replace(".", "_") for name in parameters},
+        *({name: str(k) for k, name in enumerate(order)} for order in (parameters, like)),
+    ]
+    copies = {}
+    for spelling in spellings:
+        first = spelling[FIRST_WEIGHT]
+        for prefix in (key.removesuffix(first) for key in tensors if key.endswith(first)):
+            if all(
+                getattr(tensors.get(prefix + key), "shape", None) == like[name].shape
+                for name, key in spelling.items()
+            ):
+                copies[prefix] = {name: prefix + key for name, key in spelling.items()}
+    return copies
+
+
+def _is_average(path: str) -> bool:
+    """By its name, or by its place after the four usual items of a list."""
+    slot, words = path.partition(".")[0], _words(path)
+    if slot.isdecimal() and int(slot) >= OFFICIAL_EMA_SLOT:
+        return not words & RAW_WORDS
+    return bool(words & AVERAGE_WORDS) and not words & RAW_WORDS
+
+
+def _enclosing_sigmas(tensors: Mapping[str, Tensor], prefix: str) -> Weights:
+    """The noise levels, where a wrapper holds them and not the network itself."""
+    keys = [key for key in tensors if re.fullmatch(r"(.*\.)?sigmas", key)]
+    enclosing = [key for key in keys if prefix.startswith(key.removesuffix("sigmas"))]
+    return {"sigmas": tensors[max(enclosing, key=len)]} if enclosing else {}
+
+
+def _words(path: str) -> set[str]:
+    """Of a name in snake case or camel case."""
+    return {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", path)}
+
+
+def _equal(first: Weights, second: Weights) -> bool:
+    names = first.keys() - {"sigmas"}
+    return names == second.keys() - {"sigmas"} and all(
+        torch.equal(first[name], second[name]) for name in names
+    )

@@ -1,0 +1,67 @@
+"""Sampling to files: where the images, their record and the preview pictures go."""
+
+import io
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import IO
+
+from ncsn_fast.data.pictures import SUFFIXES
+from ncsn_fast.jobs.outputs import ArrayFile, PngFolder
+from ncsn_fast.jobs.record import RECORD_NAME, Record
+from ncsn_fast.jobs.to_disk import Job
+from ncsn_fast.sampling.sampler import Sampler
+
+
+def sampling_job(
+    sampler: Sampler,
+    out: Path,
+    indices: range,
+    file_format: str | None,
+    previews: Sequence[Path] = (),
+) -> Job:
+    """`previews` are the grid and the GIF to come, which are refused now if they are in the way."""
+    named = out.suffix[1:] if out.suffix in (".npz", ".npy") else None
+    if out.suffix.lower() in SUFFIXES:
+        raise ValueError("--out is a folder, a .npz or a .npy file; --grid makes one picture")
+    if named and file_format not in (None, named):
+        raise ValueError(f"{out} is no {file_format} file")
+    gives_pictures = sampler.is_picture and sampler.clamp
+    file_format = named or file_format or ("png" if gives_pictures else "npy")
+    if file_format != "npy" and not gives_pictures:
+        raise ValueError(f"{file_format} holds only pictures clamped to [0, 1]: use --format npy")
+
+    record = Record(out.with_name(f"{out.name}.json") if named else out / RECORD_NAME)
+    for path in previews:
+        if path.exists() and record.lists(path) is False:
+            raise _in_the_way(path)
+    if named:
+        array = ArrayFile(out, indices, sampler.result_like, record)
+        return Job(
+            sampler, array, record, {"format": named, "first": indices.start}, array.has_images
+        )
+    stem = f"samples_from_{indices.start:06}" if indices.start else "samples"
+    output = (
+        PngFolder(out, indices)
+        if file_format == "png"
+        else ArrayFile(out / f"{stem}.{file_format}", indices, sampler.result_like, record)
+    )
+
+    def has_images() -> bool:  # of any command that shares the folder
+        return any(out.glob(f"*.{file_format}")) or any(out.glob(".*.parts/*.raw"))
+
+    return Job(sampler, output, record, {"format": file_format}, has_images)
+
+
+def write_preview(record: Record, path: Path, encode: Callable[[IO[bytes]], None]) -> None:
+    """It may replace an earlier preview of the same output, and no other file."""
+    content = io.BytesIO()
+    encode(content)
+    with record.lock:
+        if path.exists() and not record.lists(path) and path.read_bytes() != content.getvalue():
+            raise _in_the_way(path)
+        with record.writing(path) as file:
+            file.write(content.getvalue())
+
+
+def _in_the_way(path: Path) -> FileExistsError:
+    return FileExistsError(f"{path} exists, and was not made for this --out: choose another name")
