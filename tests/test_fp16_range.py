@@ -1,6 +1,7 @@
 """Activations past 65504 give the right result, with no option set."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -77,17 +78,21 @@ def test_a_nan_input_is_no_overflow():
     assert ncsn_fast.fallback_counts(score) == {}
 
 
+FLAT, LOUD = (100, 0.1, (640, 320)), (0.5, 348, (64, 48))
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
-    ("backend", "precision", "tolerance"),
+    ("backend", "precision", "tolerance", "mean", "deviation", "size"),
     [
-        ("cpu", "fp32", 1e-4),
-        ("torch", "fp16", 5e-3),
-        pytest.param("triton", "fp16", 5e-3, marks=pytest.mark.slow),
+        ("cpu", "fp32", 1e-4, *LOUD),
+        ("torch", "fp16", 5e-3, *LOUD),
+        slow("triton", "fp16", 5e-3, *LOUD),
+        slow("cpu", "fp32", 1e-4, *FLAT),
+        slow("torch", "fp16", 5e-3, *FLAT),
+        # The interpreter is far too slow for this size.
+        pytest.param("triton", "fp16", 5e-3, *FLAT, marks=pytest.mark.gpu),
     ],
-)
-@pytest.mark.parametrize(
-    ("mean", "deviation", "size"),
-    [pytest.param(100, 0.1, (640, 320), marks=pytest.mark.slow), (0.5, 348, (64, 48))],
 )
 @torch.no_grad()
 def test_large_inputs(backend, precision, tolerance, mean, deviation, size):

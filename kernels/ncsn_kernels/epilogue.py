@@ -162,20 +162,19 @@ def finish_tile(
         if (flags & ACTIVATE) != 0:
             # 0 * y keeps an overflow to -inf from vanishing into the activation.
             y = activate(y, ACTIVATION) + 0.0 * y
-        stored = y.to(target.dtype.element_ty)
         if (flags & STATISTICS) != 0:
             # Of the values as they are stored: the norm of a plane with no variance would
             # otherwise multiply their rounding by 1 / sqrt(epsilon), which is 316.
-            counted = stored.to(tl.float32)
+            y = y.to(target.dtype.element_ty).to(tl.float32)
             inside_rows = tl.maximum(tl.minimum(height - part_top, part_rows), 0)
             total = count + (inside_rows * tl.minimum(width - left, TILE_COLUMNS)).to(tl.float32)
-            shift = tl.sum(tl.where(inside, counted - mean[:, None], 0.0), 1) / total
+            shift = tl.sum(tl.where(inside, y - mean[:, None], 0.0), 1) / total
             mean += shift
-            deviations = tl.where(inside, counted - mean[:, None], 0.0)
+            deviations = tl.where(inside, y - mean[:, None], 0.0)
             squares += count * shift * shift + tl.sum(deviations * deviations, 1)
             count = total
         if (flags & STORE) != 0:
-            tl.store(target + base + at, stored, mask=exists)
+            tl.store(target + base + at, y.to(target.dtype.element_ty), mask=exists)
         if (flags & STORE_ACTIVATED) != 0:
             result = rounded_for(activated, activate(y, ACTIVATION))
             tl.store(activated + base + at, result, mask=exists)
