@@ -10,10 +10,10 @@ import torch
 
 import ncsn_fast
 from bench.workloads import DEVICE, WORKLOADS
-from ncsn_fast.engine.engine import adopt
-from ncsn_fast.jobs.sample_files import sampling_job
 from ncsn_fast.processes import find_place
+from ncsn_fast.runtime.engine import adopt
 from ncsn_fast.sampling.sampler import Sampler
+from ncsn_fast.sampling.to_disk.sample_files import sampling_job
 
 COMMANDS = {
     "import torch": "-c 'import torch'",

@@ -8,7 +8,7 @@ import torch
 
 from bench.official_style import copy_of
 from bench.workloads import DEVICE
-from ncsn_fast.network.model import convolutions
+from ncsn_fast.models.model import convolutions
 from ncsn_fast.training.learner import has_fast_bfloat16
 
 

@@ -13,8 +13,8 @@ from ncsn_fast.backends.gpu.binding import Binding
 from ncsn_fast.backends.gpu.graphs import time_launches
 from ncsn_fast.backends.gpu.launches import run_all
 from ncsn_fast.backends.gpu.tuning import best_candidate, describe, measure, tune
-from ncsn_fast.plan.fuse import make_plan
-from ncsn_fast.plan.operations import Conv
+from ncsn_fast.compiler.fuse import make_plan
+from ncsn_fast.compiler.operations import Conv
 
 
 @torch.no_grad()
@@ -41,8 +41,8 @@ def table(name, with_cuda_kernel, precision):
             continue
         # In order, since a layer reads the statistics that an earlier one gathered.
         launches, binding.statistics[op.target] = binding.conv_launches(index, card, best_candidate)
-        site = binding.site(index)
-        title = describe(site) + " with its norm" * (
+        bound = binding.bound_conv(index)
+        title = describe(bound) + " with its norm" * (
             with_cuda_kernel and bool(op.norm) and not op.pool
         )
         if title in seen or (with_cuda_kernel and not suits(op, plan)):
@@ -51,7 +51,7 @@ def table(name, with_cuda_kernel, precision):
         if with_cuda_kernel:
             seconds = {"cuda": time_launches(launches, DEVICE)}
         else:
-            seconds = measure(site, card)
+            seconds = measure(bound, card)
         cells = [
             f"{c}: {1e6 * s:.1f} ({op.flops * len(x) / s / 1e12:.0f})" for c, s in seconds.items()
         ]

@@ -17,7 +17,7 @@ from bench.official_style import copy_of, langevin_loop
 from bench.workloads import DEVICE, WORKLOADS
 from ncsn_fast.backends.gpu.tuning import cache_folder
 from ncsn_fast.backends.self_test import image_errors
-from ncsn_fast.plan.fuse import make_plan
+from ncsn_fast.compiler.fuse import make_plan
 
 SHORT_STEPS_A_LEVEL, PUBLISHED_STEPS_A_LEVEL = 10, 100
 STEP_SIZE = 2e-5

@@ -23,8 +23,8 @@ from matplotlib.figure import Figure
 from bench.judge import Judge
 from bench.machine import RESULTS
 from ncsn_fast.data.pictures import save_grid
-from ncsn_fast.jobs.record import settings_of
 from ncsn_fast.sampling.sampler import Sampler
+from ncsn_fast.sampling.to_disk.record import settings_of
 
 ROOT = Path(__file__).parents[1]
 CACHE, PICTURES, SCORES = ROOT / "build/quality", ROOT / "docs/images", RESULTS / "quality.json"

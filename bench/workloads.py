@@ -6,10 +6,10 @@ import torch
 
 import ncsn_fast
 from ncsn_fast.checkpoint.load import circular_convs
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.network.model import ScoreNetwork
-from ncsn_fast.network.settings import SamplingSettings, geometric_ladder
-from ncsn_fast.plan.fuse import make_plan
+from ncsn_fast.compiler.fuse import make_plan
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.model import ScoreNetwork
+from ncsn_fast.models.settings import SamplingSettings, geometric_ladder
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 LEVELS = 10  # NCSN's

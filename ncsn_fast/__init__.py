@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ncsn_fast.checkpoint.load import load as load
     from ncsn_fast.checkpoint.save import save as save
-    from ncsn_fast.dropin.accelerated import accelerate as accelerate
-    from ncsn_fast.dropin.accelerated import fallback_counts as fallback_counts
-    from ncsn_fast.dropin.official_loop import anneal_Langevin_dynamics as anneal_Langevin_dynamics
     from ncsn_fast.evaluation.metrics import evaluate as evaluate
+    from ncsn_fast.runtime.accelerated import accelerate as accelerate
+    from ncsn_fast.runtime.accelerated import fallback_counts as fallback_counts
     from ncsn_fast.sampling.inpainting import inpaint as inpaint
     from ncsn_fast.sampling.interpolation import interpolate as interpolate
+    from ncsn_fast.sampling.official_loop import (
+        anneal_Langevin_dynamics as anneal_Langevin_dynamics,
+    )
     from ncsn_fast.sampling.sampler import sample as sample
     from ncsn_fast.training.trainer import train as train
 
@@ -26,9 +28,9 @@ class FallbackWarning(UserWarning):
 _MODULES = {
     "load": "checkpoint.load",
     "save": "checkpoint.save",
-    "accelerate": "dropin.accelerated",
-    "anneal_Langevin_dynamics": "dropin.official_loop",
-    "fallback_counts": "dropin.accelerated",
+    "accelerate": "runtime.accelerated",
+    "anneal_Langevin_dynamics": "sampling.official_loop",
+    "fallback_counts": "runtime.accelerated",
     "evaluate": "evaluation.metrics",
     "inpaint": "sampling.inpainting",
     "interpolate": "sampling.interpolation",

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ncsn_fast.network.model import Score
+from ncsn_fast.models.model import Score
 
 Field = Callable[[Tensor], Tensor]
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from ncsn_fast.checkpoint.load import circular_convs, load
-from ncsn_fast.network.model import assemble
-from ncsn_fast.network.recognise import recognise
+from ncsn_fast.models.model import assemble
+from ncsn_fast.models.recognise import recognise
 
 DATA = Path(__file__).parent / "data"
 SCORES = sorted(path.stem for path in (DATA / "scores").glob("*.npz"))

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from ncsn_fast.network.architecture import ACTIVATIONS, Architecture
-from ncsn_fast.network.model import assemble, convolutions, skeleton
-from ncsn_fast.network.settings import SamplingSettings, geometric_ladder
+from ncsn_fast.models.architecture import ACTIVATIONS, Architecture
+from ncsn_fast.models.model import assemble, convolutions, skeleton
+from ncsn_fast.models.settings import SamplingSettings, geometric_ladder
 from tests.goldens import synthetic_weight
 
 ROOT = Path(__file__).parents[1]

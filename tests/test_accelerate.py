@@ -13,8 +13,8 @@ from torch import nn
 import ncsn_fast
 from bench.official_style import Network, copy_of
 from ncsn_fast.backends.choice import default_precision
-from ncsn_fast.engine import pool, watch
-from ncsn_fast.engine.engine import adopt
+from ncsn_fast.runtime import pool, watch
+from ncsn_fast.runtime.engine import adopt
 from tests.goldens import CHAINS, DATA, arrays, error, golden
 from tests.helpers import GPU_OR_CPU as DEVICE
 from tests.helpers import tiny

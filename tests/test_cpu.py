@@ -8,8 +8,8 @@ import torch
 
 import ncsn_fast
 from ncsn_fast.backends.cpu import CpuBackend
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.plan.fuse import make_plan
+from ncsn_fast.compiler.fuse import make_plan
+from ncsn_fast.models.architecture import Architecture
 from ncsn_kernels import _cpu
 from tests.goldens import SCORES, TRAINED, error, reference
 from tests.helpers import ROOT, random_case, run, tiny

@@ -8,8 +8,8 @@ import torch
 import ncsn_fast
 from ncsn_fast.backends import choice
 from ncsn_fast.backends.fp8 import takes_fp8
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.plan.fuse import make_plan
+from ncsn_fast.compiler.fuse import make_plan
+from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.sampling.chain import Chain
 from tests.goldens import TRAINED, error, reference
 from tests.helpers import GPU_OR_CPU as DEVICE

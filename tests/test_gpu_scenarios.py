@@ -159,7 +159,7 @@ def test_inside_the_users_own_graph():
             score(x[:1], 0)
         with pytest.raises(RuntimeError, match="move the module"):
             on_the_cpu(x, 0)
-    with mock.patch("ncsn_fast.engine.pool.MAX_IDLE", 0):  # evicts all that the graph does not pin
+    with mock.patch("ncsn_fast.runtime.pool.MAX_IDLE", 0):  # evicts all that the graph does not pin
         score(x[:1], 0)
     x.uniform_()
     labels += 1

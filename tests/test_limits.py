@@ -48,7 +48,7 @@ def test_the_library_refuses_within_a_second_each(tmp_path):
     script = f"""
 import signal, pytest, torch, ncsn_fast
 from pathlib import Path
-from ncsn_fast.jobs.inpaint_files import inpainting_job
+from ncsn_fast.sampling.to_disk.inpaint_files import inpainting_job
 from ncsn_fast.sampling.inpainting import Inpainting
 from tests.helpers import tiny
 

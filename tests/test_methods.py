@@ -5,7 +5,7 @@ import torch
 
 import ncsn_fast
 from ncsn_fast.checkpoint.published import RELEASES
-from ncsn_fast.network.settings import SamplingSettings
+from ncsn_fast.models.settings import SamplingSettings
 from ncsn_fast.sampling.methods import make_schedule
 from tests.goldens import DATA
 

@@ -3,9 +3,9 @@ import torch
 
 import ncsn_fast
 from bench.official_style import copy_of
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.network.model import ScoreNetwork
-from ncsn_fast.plan.fuse import make_plan
+from ncsn_fast.compiler.fuse import make_plan
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.model import ScoreNetwork
 from tests.goldens import SCORES, TRAINED, error, reference
 from tests.helpers import random_case
 

@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 import ncsn_fast
-from ncsn_fast.jobs.outputs import Output
-from ncsn_fast.jobs.to_disk import Job
+from ncsn_fast.sampling.to_disk.job import Job
+from ncsn_fast.sampling.to_disk.outputs import Output
 from tests.goldens import DATA
 from tests.helpers import tiny
 

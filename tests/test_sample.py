@@ -11,7 +11,7 @@ import ncsn_fast
 from ncsn_fast.backends import choice, philox
 from ncsn_fast.backends.interface import Backend
 from ncsn_fast.backends.portable import TorchBackend
-from ncsn_fast.network.settings import geometric_ladder
+from ncsn_fast.models.settings import geometric_ladder
 from ncsn_fast.sampling.sampler import Sampler
 from tests.helpers import GPU_OR_CPU, kill_when, run, tiny
 
@@ -153,7 +153,7 @@ def test_running_out_of_memory_shrinks_the_chunk(monkeypatch):
 def test_chunks_do_not_grow_with_n():
     sampler = Sampler(tiny(), seed=0, device="cpu")
     _, images = next(sampler.chunks(range(10**12)))
-    assert len(images) <= sampler.source.chunk_size < 10**4
+    assert len(images) <= sampler.steppers.chunk_size < 10**4
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from torch import nn
 from examples import two_modes
 from ncsn_fast import score_matching as sm
 from ncsn_fast.checkpoint.published import RELEASES
-from ncsn_fast.network.ladder import choose_ladder, choose_step_size, largest_distance
+from ncsn_fast.models.ladder import choose_ladder, choose_step_size, largest_distance
 from tests.goldens import CHAINS, DATA, arrays, golden
 
 D = 10

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ncsn_fast.backends.interface import Action, Backend, ChainState, Layer, pad_to, round_up
-from ncsn_fast.plan.operations import Conv, Plan, Value
+from ncsn_fast.compiler.operations import Conv, Plan, Value
 from ncsn_kernels import _cpu  # type: ignore[attr-defined]
 
 # G for the points 0, 1, -1, 2, -2 and infinity.

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ncsn_fast.backends import fp8
-from ncsn_fast.network.norm import norm_table
-from ncsn_fast.plan.operations import Conv, Plan
+from ncsn_fast.compiler.operations import Conv, Plan
+from ncsn_fast.models.norm import norm_table
 
 # Of the stored feature maps. Each precision falls back on the one after it.
 DTYPES = {"fp8": torch.float16, "fp16": torch.float16, "fp32": torch.float32}

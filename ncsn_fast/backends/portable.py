@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ncsn_fast.backends import fp8, philox
 from ncsn_fast.backends.interface import Action, Backend, ChainState, Layer
-from ncsn_fast.network.blocks import make_activation
-from ncsn_fast.network.norm import instance_norm_plus
-from ncsn_fast.plan.operations import POOL_SIZE, Conv, Plan, Resize
+from ncsn_fast.compiler.operations import POOL_SIZE, Conv, Plan, Resize
+from ncsn_fast.models.blocks import make_activation
+from ncsn_fast.models.norm import instance_norm_plus
 
 CHUNK_ELEMENTS = {"cpu": 2**20}  # of the largest feature map; a CPU wants it to stay in the cache
 GPU_CHUNK_ELEMENTS = 2**25

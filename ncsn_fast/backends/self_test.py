@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ncsn_fast.backends.interface import Action, Backend, ChainState, Program
 from ncsn_fast.backends.portable import TorchBackend
-from ncsn_fast.plan.operations import Plan
+from ncsn_fast.compiler.operations import Plan
 
 # The batch repeats this many random images, so a short reference run covers all of it.
 DISTINCT_IMAGES = 3

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from ncsn_fast.checkpoint.published import matching_release
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.network.settings import (
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.settings import (
     SamplingSettings,
     as_ladder,
     geometric_ladder,

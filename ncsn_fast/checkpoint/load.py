@@ -24,11 +24,11 @@ from ncsn_fast.checkpoint.locate import find_checkpoint, find_config
 from ncsn_fast.checkpoint.native import describe_native, is_safetensors, read_safetensors
 from ncsn_fast.checkpoint.torch_file import named_tensors, read_torch_file
 from ncsn_fast.checkpoint.weights import Weights, choose_weights
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.network.ladder import step_size_for_new_ladder
-from ncsn_fast.network.model import ScoreNetwork, assemble, convolutions, skeleton
-from ncsn_fast.network.recognise import check_finite, recognise
-from ncsn_fast.network.settings import Ladder, as_ladder, as_shape
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.ladder import step_size_for_new_ladder
+from ncsn_fast.models.model import ScoreNetwork, assemble, convolutions, skeleton
+from ncsn_fast.models.recognise import check_finite, recognise
+from ncsn_fast.models.settings import Ladder, as_ladder, as_shape
 
 
 def load(

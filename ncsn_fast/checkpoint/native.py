@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ncsn_fast.checkpoint.infer import FUNCTION_CHOICES, Description
 from ncsn_fast.files import atomic_write, reading_json
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.network.settings import SamplingSettings
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.settings import SamplingSettings
 
 FORMAT_VERSION = 1
 HEADER_KEY = "ncsn_fast"

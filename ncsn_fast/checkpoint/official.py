@@ -14,7 +14,7 @@ from ncsn_fast.checkpoint.config import read_config
 from ncsn_fast.checkpoint.infer import SAMPLING_FIELDS, Description
 from ncsn_fast.checkpoint.locate import model_files
 from ncsn_fast.files import atomic_write
-from ncsn_fast.network.settings import geometric_ladder, same_ladder, uniform_ladder
+from ncsn_fast.models.settings import geometric_ladder, same_ladder, uniform_ladder
 
 SIGNATURE = b"# Written by ncsn_fast\n"
 # NCSNv2's runner picks the network's class by the data set's name.

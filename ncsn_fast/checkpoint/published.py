@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.network.ladder import LOWEST_SIGMA
-from ncsn_fast.network.settings import geometric_ladder, same_ladder
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.ladder import LOWEST_SIGMA
+from ncsn_fast.models.settings import geometric_ladder, same_ladder
 
 
 class Release(NamedTuple):

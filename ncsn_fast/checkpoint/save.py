@@ -9,10 +9,10 @@ from ncsn_fast.checkpoint.config import is_config, read_config
 from ncsn_fast.checkpoint.infer import Description, apply_config, apply_published, describe
 from ncsn_fast.checkpoint.native import is_safetensors, read_safetensors, write_native
 from ncsn_fast.checkpoint.official import write_official
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.network.live import read_architecture, unwrap
-from ncsn_fast.network.model import ScoreNetwork
-from ncsn_fast.network.settings import as_ladder
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.live import read_architecture, unwrap
+from ncsn_fast.models.model import ScoreNetwork
+from ncsn_fast.models.settings import as_ladder
 
 
 def save(model: nn.Module, path: str | Path) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ncsn_fast.network.model import skeleton
-from ncsn_fast.network.recognise import recognise
+from ncsn_fast.models.model import skeleton
+from ncsn_fast.models.recognise import recognise
 
 Weights = dict[str, Tensor]
 

@@ -30,8 +30,8 @@ def info(precision: str | None, backend: str | None, device: str | None, **optio
     ncsn-fast info fashion
     """
     from ncsn_fast.backends.choice import choose, resolve_device
-    from ncsn_fast.network.live import read_architecture
-    from ncsn_fast.plan.fuse import make_plan
+    from ncsn_fast.compiler.fuse import make_plan
+    from ncsn_fast.models.live import read_architecture
 
     model = take_model(options)
     click.echo(
@@ -73,6 +73,6 @@ def bench(**options: Any) -> None:
     \b
     ncsn-fast bench fashion --batch-size 16 --seconds 1
     """
-    from ncsn_fast.jobs.race import race
+    from ncsn_fast.cli.race import race
 
     click.echo(race(take_model(options), **options))

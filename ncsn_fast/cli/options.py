@@ -10,7 +10,7 @@ import click
 from ncsn_fast.limits import MOST_EVALUATIONS, MOST_LEVELS
 
 if TYPE_CHECKING:
-    from ncsn_fast.network.model import ScoreNetwork
+    from ncsn_fast.models.model import ScoreNetwork
 
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
@@ -30,7 +30,7 @@ def ladder(text: str) -> list[float]:
     top, bottom, levels = text.split(":")
     if int(levels) > MOST_LEVELS:  # refused here, before the wait for torch
         raise click.BadParameter(f"{int(levels):,} levels are over the limit of {MOST_LEVELS:,}")
-    from ncsn_fast.network.settings import geometric_ladder
+    from ncsn_fast.models.settings import geometric_ladder
 
     return geometric_ladder(float(top), float(bottom), int(levels)).tolist()
 

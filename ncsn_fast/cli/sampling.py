@@ -17,9 +17,9 @@ from ncsn_fast.cli.options import (
 from ncsn_fast.limits import MOST_COMPLETIONS, MOST_IMAGES_A_COMMAND
 
 if TYPE_CHECKING:
-    from ncsn_fast.jobs.to_disk import Job
-    from ncsn_fast.network.model import ScoreNetwork
+    from ncsn_fast.models.model import ScoreNetwork
     from ncsn_fast.processes import Place
+    from ncsn_fast.sampling.to_disk.job import Job
 
 GRID_IMAGES, GIF_IMAGES = 100, 16
 
@@ -62,11 +62,11 @@ def sample(
     """
     from ncsn_fast.data.arrays import complex_as_channels
     from ncsn_fast.data.pictures import SUFFIXES, encode_grid
-    from ncsn_fast.jobs.animation import encode_animation
-    from ncsn_fast.jobs.sample_files import sampling_job, write_preview
     from ncsn_fast.processes import find_place
     from ncsn_fast.sampling.sampler import Sampler
-    from ncsn_fast.sampling.space import Space
+    from ncsn_fast.sampling.space import ChainSpace
+    from ncsn_fast.sampling.to_disk.animation import encode_animation
+    from ncsn_fast.sampling.to_disk.sample_files import sampling_job, write_preview
 
     if (grid and grid.suffix.lower() not in SUFFIXES) or (gif and gif.suffix.lower() != ".gif"):
         raise ValueError("--grid takes a picture's name, such as grid.png, and --gif a .gif's")
@@ -79,7 +79,7 @@ def sample(
     job = sampling_job(sampler, out, indices, file_format, previews)
     whole = _run(job, model, place, out, progress)
     if whole and grid:
-        unit = Space(data_range=sampler.space.data_range)
+        unit = ChainSpace(data_range=sampler.space.data_range)
         images = unit.from_data(complex_as_channels(job.output.head(GRID_IMAGES)))
         write_preview(job.record, grid, lambda file: encode_grid(images, file, grid.suffix))
     if gif and place.rank == 0:
@@ -109,9 +109,9 @@ def inpaint(images: Path, mask: Path, out: Path, progress: bool | None, **option
     \b
     ncsn-fast inpaint fashion shoe.png --mask left_half.png --completions 4 --out completed
     """
-    from ncsn_fast.jobs.inpaint_files import inpainting_job, read_mask
     from ncsn_fast.processes import find_place
     from ncsn_fast.sampling.inpainting import Inpainting
+    from ncsn_fast.sampling.to_disk.inpaint_files import inpainting_job, read_mask
 
     if out.suffix != ".npy" and out.resolve().is_relative_to(images.resolve()):
         raise ValueError(f"put --out outside {images}, where its pictures would count as input")

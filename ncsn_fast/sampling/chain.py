@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ncsn_fast.backends.failures import explaining_lost_context
 from ncsn_fast.backends.interface import precisions_from
-from ncsn_fast.engine.engine import plain_mode
+from ncsn_fast.runtime.engine import plain_mode
 from ncsn_fast.sampling.schedule import Schedule
-from ncsn_fast.sampling.steppers import NetworkSource, Source, Stepper
+from ncsn_fast.sampling.steppers import FusedSteppers, Stepper, Steppers
 
 # These networks end in a norm, so a chain that runs away need never reach infinity.
 RUNAWAY_FACTOR = 1000
@@ -37,10 +37,10 @@ Callback = Callable[[Tensor, StepInfo], Tensor | np.ndarray | None]
 
 class Chain:
     def __init__(
-        self, source: Source, schedule: Schedule, seed: Tensor, callback: Callback | None
+        self, steppers: Steppers, schedule: Schedule, seed: Tensor, callback: Callback | None
     ) -> None:
-        self.source, self.schedule, self.seed, self.callback = source, schedule, seed, callback
-        self.rows = schedule.rows(source.divide_by_sigma).to(source.choice.device)
+        self.steppers, self.schedule, self.seed, self.callback = steppers, schedule, seed, callback
+        self.rows = schedule.rows(steppers.divide_by_sigma).to(steppers.choice.device)
         one_by_one = (range(number, number + 1) for number in range(len(schedule.steps)))
         self.segments = list(one_by_one if callback else schedule.levels())
 
@@ -48,8 +48,8 @@ class Chain:
         self, x: Tensor, indices: Tensor, known: Tensor | None, advance: Callable[[int], None]
     ) -> Tensor:
         """The last state of the chains that start at x. `advance` hears of each step taken."""
-        choice, callers_grad = self.source.choice, torch.is_grad_enabled()
-        is_network = isinstance(self.source, NetworkSource)
+        choice, callers_grad = self.steppers.choice, torch.is_grad_enabled()
+        is_network = isinstance(self.steppers, FusedSteppers)
         bound = torch.finfo(torch.float32).max
         if is_network:
             bound = RUNAWAY_FACTOR * (1 + self.schedule.sigmas[0] + x.abs().max().item())
@@ -64,7 +64,7 @@ class Chain:
                 sigma = self.schedule.sigmas[self.schedule.steps[segment[0]].level]
                 for precision in [name for name, limit in retry_below.items() if sigma < limit]:
                     if precision not in steppers:
-                        lease = self.source.stepper(len(x), known is not None, precision)
+                        lease = self.steppers.stepper(len(x), known is not None, precision)
                         steppers[precision] = self._ready(
                             leases.enter_context(lease), indices, known
                         )
@@ -76,7 +76,7 @@ class Chain:
                 else:
                     raise FloatingPointError(self._divergence(segment))
                 if precision != chosen:
-                    self.source.count_fallback(precision, len(x) * len(segment))
+                    self.steppers.count_fallback(precision, len(x) * len(segment))
                 x = state
                 if self.callback:
                     with torch.set_grad_enabled(callers_grad):

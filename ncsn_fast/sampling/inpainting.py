@@ -13,8 +13,8 @@ from ncsn_fast.data.arrays import as_array
 from ncsn_fast.data.images import Data, open_images
 from ncsn_fast.data.ranges import UNIT, check_suits_model, suitably_scaled, survey
 from ncsn_fast.limits import MOST_COMPLETIONS
+from ncsn_fast.sampling.resolved_model import Model, resolve_model
 from ncsn_fast.sampling.sampler import Sampler
-from ncsn_fast.sampling.subject import Model, identify
 
 
 def inpaint(
@@ -56,14 +56,14 @@ class Inpainting:
         **options: Any,
     ) -> None:
         self.completions = whole_number("completions", completions, 1, MOST_COMPLETIONS + 1)
-        subject = identify(model)
-        channels = subject.architecture.channels if subject.architecture else None
+        resolved = resolve_model(model)
+        channels = resolved.architecture.channels if resolved.architecture else None
         images = open_images(data, channels=channels, layout=layout, shrink=False)
         if images.is_resized:
             raise ValueError("one mask cannot fit pictures of several sizes")
         first = whole_number("first", first)
         self.indices = range(first, first + len(images) * self.completions)
-        self.sampler = sampler = Sampler(subject, shape=images.shape, **options)
+        self.sampler = sampler = Sampler(resolved, shape=images.shape, **options)
         sampler.is_complex = images.is_complex
 
         parts = 2 if images.is_complex else 1  # a complex channel's two parts share their mask

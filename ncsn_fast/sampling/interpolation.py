@@ -11,9 +11,9 @@ from torch import Tensor
 from ncsn_fast.arguments import whole_number
 from ncsn_fast.backends import philox
 from ncsn_fast.sampling.chain import StepInfo
+from ncsn_fast.sampling.resolved_model import Model
 from ncsn_fast.sampling.sampler import Sampler
-from ncsn_fast.sampling.space import Space
-from ncsn_fast.sampling.subject import Model
+from ncsn_fast.sampling.space import ChainSpace
 
 
 def interpolate(
@@ -41,5 +41,7 @@ def interpolate(
 
     quiet = [step._replace(noise=0.0, carry=0.0) for step in steps]
     sampler.schedule, sampler.callback = replace(sampler.schedule, steps=quiet), add_noise
-    start = Space(data_range=sampler.space.data_range).to_data(sampler.uniform(ends[:1]), False)
+    start = ChainSpace(data_range=sampler.space.data_range).to_data(
+        sampler.uniform(ends[:1]), False
+    )
     return sampler.collect(range(n), init=start, progress=progress)

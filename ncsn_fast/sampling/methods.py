@@ -6,8 +6,8 @@ import torch
 
 from ncsn_fast.arguments import positive_number, whole_number
 from ncsn_fast.limits import MOST_EVALUATIONS
-from ncsn_fast.network.ladder import STEPS_PER_LEVEL, choose_step_size
-from ncsn_fast.network.settings import SamplingSettings
+from ncsn_fast.models.ladder import STEPS_PER_LEVEL, choose_step_size
+from ncsn_fast.models.settings import SamplingSettings
 from ncsn_fast.sampling.schedule import Schedule, annealed_langevin, denoising
 from ncsn_fast.sampling.short_chains import fast_budget, short_chain
 

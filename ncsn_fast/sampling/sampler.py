@@ -12,15 +12,15 @@ from ncsn_fast.arguments import check_flags, whole_number
 from ncsn_fast.backends import philox
 from ncsn_fast.backends.choice import choose, resolve_device
 from ncsn_fast.data.arrays import channels_as_complex, complex_as_channels
-from ncsn_fast.engine.chunks import in_chunks
-from ncsn_fast.network.ladder import step_size_for_new_ladder
-from ncsn_fast.network.settings import Ladder, as_ladder, as_shape
+from ncsn_fast.models.ladder import step_size_for_new_ladder
+from ncsn_fast.models.settings import Ladder, as_ladder, as_shape
 from ncsn_fast.progress import progress_bar, showing_setup
+from ncsn_fast.runtime.chunks import in_chunks
 from ncsn_fast.sampling.chain import Callback, Chain
 from ncsn_fast.sampling.methods import make_schedule
-from ncsn_fast.sampling.space import Space
-from ncsn_fast.sampling.steppers import FunctionSource, NetworkSource, Source
-from ncsn_fast.sampling.subject import Model, Subject, identify
+from ncsn_fast.sampling.resolved_model import Model, ResolvedModel, resolve_model
+from ncsn_fast.sampling.space import ChainSpace
+from ncsn_fast.sampling.steppers import FunctionSteppers, FusedSteppers, Steppers
 
 PROGRESS_FORMAT = "{l_bar}{bar}| {n:.0f}/{total} [{elapsed}<{remaining}, {rate_noinv_fmt}]"
 NARROWEST_PICTURE_RANGE = 0.1  # less than that would be only a few of a PNG's 256 levels
@@ -63,7 +63,7 @@ class Sampler:
 
     def __init__(
         self,
-        model: Model | Subject,
+        model: Model | ResolvedModel,
         *,
         seed: int | None = None,
         steps_per_level: int | None = None,
@@ -81,18 +81,18 @@ class Sampler:
         callback: Callback | None = None,
     ) -> None:
         check_flags(denoise=denoise, clamp=clamp)
-        self.subject = subject = identify(model)
-        architecture, settings = subject.architecture, subject.sampling
-        ladder = subject.sigmas if sigmas is None else sigmas
+        self.resolved = resolved = resolve_model(model)
+        architecture, settings = resolved.architecture, resolved.sampling
+        ladder = resolved.sigmas if sigmas is None else sigmas
         shape = settings.shape if shape is None else shape
         if ladder is None or shape is None:
             name = "sigmas" if ladder is None else "shape"
-            why = subject.origins.get(name, "neither the model nor a config tells it")
+            why = resolved.origins.get(name, "neither the model nor a config tells it")
             raise ValueError(f"pass {name}=: {why}")
         if architecture:
             architecture.check_levels(len(ladder))
         self.shape = as_shape(shape, architecture.channels if architecture else None)
-        ladder, own = as_ladder(ladder), subject.sigmas
+        ladder, own = as_ladder(ladder), resolved.sigmas
         if architecture and own is not None and step_size is None:
             step_size = step_size_for_new_ladder(settings, own, ladder, architecture.conditional)
         self.schedule = make_schedule(
@@ -104,9 +104,9 @@ class Sampler:
             steps_per_level=steps_per_level,
             step_size=step_size,
             denoise=denoise,
-            why_unknown=subject.origins.get("step_size"),
+            why_unknown=resolved.origins.get("step_size"),
         )
-        self.space = Space(
+        self.space = ChainSpace(
             architecture.input_transform if architecture else None, settings.data_range
         )
         low, high = settings.data_range or (0, 1)
@@ -120,19 +120,19 @@ class Sampler:
             seed = int(torch.randint(2**62, (), device="cpu"))
         self.seed = whole_number("seed", seed, limit=2**64)
 
-        backend = backend or subject.backend
-        device = device or subject.device
+        backend = backend or resolved.backend
+        device = device or resolved.device
         if device is None and architecture is None:
             device = ladder.device if isinstance(ladder, Tensor) else "cpu"
-        self.asked_precision = precision or subject.precision
+        self.asked_precision = precision or resolved.precision
         self.choice = choose(resolve_device(device, backend), backend, self.asked_precision)
-        self.source: Source
+        self.steppers: Steppers
         if architecture is None:
-            self.source = FunctionSource(subject.score, self.choice, self.shape)
+            self.steppers = FunctionSteppers(resolved.score, self.choice, self.shape)
         else:
-            assert isinstance(subject.score, nn.Module)
+            assert isinstance(resolved.score, nn.Module)
             divides = architecture.chain_divides(len(ladder if own is None else own))
-            self.source = NetworkSource(subject.score, self.choice, self.shape, divides)
+            self.steppers = FusedSteppers(resolved.score, self.choice, self.shape, divides)
 
     @property
     def key(self) -> Tensor:
@@ -173,7 +173,7 @@ class Sampler:
         """
         count, steps = len(indices), len(self.schedule.steps)
         starts = None if init is None else self._checked_init(init, count)
-        chain = Chain(self.source, self.schedule, self.key, self.callback)
+        chain = Chain(self.steppers, self.schedule, self.key, self.callback)
         bar = progress_bar(progress, total=count, unit=" images", bar_format=PROGRESS_FORMAT)
 
         def run_chunk(part: slice) -> Tensor:
@@ -199,8 +199,8 @@ class Sampler:
             return self._as_result(x if given is None else x.where(given.isnan(), given))
 
         with bar:
-            limit = self.batch_size or self.source.chunk_size
-            yield from in_chunks(count, limit, run_chunk, self.source.free_memory)
+            limit = self.batch_size or self.steppers.chunk_size
+            yield from in_chunks(count, limit, run_chunk, self.steppers.free_memory)
 
     def uniform(self, indices: Tensor) -> Tensor:
         """These images' random starts in [0, 1), on the sampler's device."""

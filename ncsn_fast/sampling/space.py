@@ -9,7 +9,7 @@ LOGIT_MARGIN = 1e-6
 
 
 @dataclass(frozen=True)
-class Space:
+class ChainSpace:
     input_transform: str | None = None
     data_range: tuple[float, float] | None = None
 

@@ -13,9 +13,9 @@ from ncsn_fast.backends.choice import Choice
 from ncsn_fast.backends.failures import after_failure
 from ncsn_fast.backends.interface import Action, Backend, ChainState
 from ncsn_fast.backends.self_test import check_update_alone
-from ncsn_fast.engine.engine import adopt, plain_mode
-from ncsn_fast.network.model import Score
-from ncsn_fast.plan.operations import Plan
+from ncsn_fast.compiler.operations import Plan
+from ncsn_fast.models.model import Score
+from ncsn_fast.runtime.engine import adopt, plain_mode
 
 FUNCTION_CHUNK_ELEMENTS = 2**18
 
@@ -28,7 +28,7 @@ class Stepper:
     replay: Action
 
 
-class Source(ABC):
+class Steppers(ABC):
     """Lends steppers for one score on one device."""
 
     chunk_size: int
@@ -66,7 +66,7 @@ class FusedStepper(Stepper):
         super().__init__(state, backend.capture(step))
 
 
-class NetworkSource(Source):
+class FusedSteppers(Steppers):
     """NCSN or NCSNv2 on the fused engine."""
 
     def __init__(
@@ -96,7 +96,7 @@ class NetworkSource(Source):
         self.engine.count_fallback(precision, images)
 
 
-class FunctionSource(Source):
+class FunctionSteppers(Steppers):
     """Any `score(x, labels)`, called as it is. Only the update is fused."""
 
     def __init__(self, score: Score, choice: Choice, shape: tuple[int, ...]) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ncsn_fast.checkpoint.native import group
-from ncsn_fast.network.model import ScoreNetwork
+from ncsn_fast.models.model import ScoreNetwork
 from ncsn_fast.score_matching import ladder_loss, sliced_loss
 from ncsn_fast.training.batches import NOISE, stream_seed
 from ncsn_fast.training.recipe import Recipe

@@ -13,11 +13,11 @@ from torch.utils.data import DataLoader
 
 from ncsn_fast.backends.failures import whole_error
 from ncsn_fast.checkpoint.save import describe_module
-from ncsn_fast.network.live import read_architecture
-from ncsn_fast.network.model import ScoreNetwork
+from ncsn_fast.models.live import read_architecture
+from ncsn_fast.models.model import ScoreNetwork
 from ncsn_fast.processes import Place
 from ncsn_fast.progress import progress_bar
-from ncsn_fast.sampling.space import Space
+from ncsn_fast.sampling.space import ChainSpace
 from ncsn_fast.training.batches import Batches
 from ncsn_fast.training.learner import Learner
 from ncsn_fast.training.reports import write_report
@@ -36,7 +36,9 @@ class Loop:
     ) -> None:
         self.run, self.batches, self.place = run, batches, place
         self.description = describe_module(model, read_architecture(model))
-        self.space = Space(self.description.architecture.input_transform, model.sampling.data_range)
+        self.space = ChainSpace(
+            self.description.architecture.input_transform, model.sampling.data_range
+        )
         self.learner = Learner(
             model,
             batches.recipe,

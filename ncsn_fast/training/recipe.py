@@ -5,7 +5,7 @@ from typing import Any
 
 from ncsn_fast.arguments import check_flags, positive_number, whole_number
 from ncsn_fast.checkpoint.published import RELEASES
-from ncsn_fast.network.settings import as_ladder, as_shape
+from ncsn_fast.models.settings import as_ladder, as_shape
 
 CHOICES = {"family": ("ncsnv2", "ncsn"), "loss": ("denoising", "sliced")}
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ncsn_fast.data.arrays import complex_as_channels
 from ncsn_fast.data.pictures import grid, save_grid
-from ncsn_fast.dropin.accelerated import accelerate
 from ncsn_fast.files import atomic_write
-from ncsn_fast.network.model import ScoreNetwork
+from ncsn_fast.models.model import ScoreNetwork
+from ncsn_fast.runtime.accelerated import accelerate
 from ncsn_fast.sampling.sampler import sample
-from ncsn_fast.sampling.space import Space
+from ncsn_fast.sampling.space import ChainSpace
 from ncsn_fast.score_matching import ladder_loss
 
 HELD_OUT_EVALUATIONS = 2048
@@ -59,7 +59,7 @@ def write_report(
         )
     except FloatingPointError:
         return  # an untrained model's chain may diverge, which is no reason to stop training
-    images = Space(data_range=model.sampling.data_range).from_data(complex_as_channels(images))
+    images = ChainSpace(data_range=model.sampling.data_range).from_data(complex_as_channels(images))
     save_grid(images, folder / f"samples_{step:06}.png")
     if board:
         board.add_image("samples", np.asarray(grid(images).convert("RGB")), step, dataformats="HWC")

@@ -10,18 +10,18 @@ from torch import nn
 from ncsn_fast.checkpoint.save import describe_module
 from ncsn_fast.data.interface import Images
 from ncsn_fast.data.ranges import Range, check_suits_model
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.network.ladder import (
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.ladder import (
     LOWEST_SIGMA,
     STEPS_PER_LEVEL,
     choose_ladder,
     choose_step_size,
     largest_distance,
 )
-from ncsn_fast.network.live import read_architecture
-from ncsn_fast.network.model import ScoreNetwork, assemble
-from ncsn_fast.network.settings import SamplingSettings, as_ladder
-from ncsn_fast.sampling.space import Space
+from ncsn_fast.models.live import read_architecture
+from ncsn_fast.models.model import ScoreNetwork, assemble
+from ncsn_fast.models.settings import SamplingSettings, as_ladder
+from ncsn_fast.sampling.space import ChainSpace
 from ncsn_fast.training.recipe import Recipe
 
 DISTANCE_IMAGES, DISTANCE_VALUES = 10_000, 2**26  # the most that the top sigma is measured on
@@ -57,7 +57,7 @@ def starting_model(
         if recipe.sigmas is not None:
             sigmas, inherited = as_ladder(recipe.sigmas), replace(inherited, step_size=None)
         elif sigmas is None:
-            sigmas = _ladder_from_data(images, Space(architecture.input_transform, data_range))
+            sigmas = _ladder_from_data(images, ChainSpace(architecture.input_transform, data_range))
         steps = recipe.steps_per_level or inherited.steps_per_level or STEPS_PER_LEVEL
         kept = inherited.step_size if steps == inherited.steps_per_level else None
         step_size = recipe.step_size or kept or choose_step_size(sigmas, steps)
@@ -88,7 +88,7 @@ def _range_to_map(values: Range, lowest_sigma: float) -> Range | None:
     return values if low < 0 or high > 1 or drowns else None
 
 
-def _ladder_from_data(images: Images, space: Space) -> torch.Tensor:
+def _ladder_from_data(images: Images, space: ChainSpace) -> torch.Tensor:
     values = math.prod(images.shape)
     count = min(len(images), DISTANCE_IMAGES, max(2, DISTANCE_VALUES // values))
     spread = np.linspace(0, len(images) - 1, count).astype(int).tolist()

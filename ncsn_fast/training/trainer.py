@@ -22,8 +22,8 @@ from ncsn_fast.data.interface import Images
 from ncsn_fast.data.ranges import UNIT, suitably_scaled, survey
 from ncsn_fast.extras import import_extra
 from ncsn_fast.files import remove_partials
-from ncsn_fast.network.live import unwrap
-from ncsn_fast.network.model import ScoreNetwork
+from ncsn_fast.models.live import unwrap
+from ncsn_fast.models.model import ScoreNetwork
 from ncsn_fast.processes import Place, find_place
 from ncsn_fast.training.batches import Batches
 from ncsn_fast.training.loop import Loop

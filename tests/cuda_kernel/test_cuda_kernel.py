@@ -10,11 +10,11 @@ import torch
 import triton
 
 import ncsn_fast
-from ncsn_fast.backends.gpu.site import pack_layer
+from ncsn_fast.backends.gpu.bound_conv import pack_layer
 from ncsn_fast.backends.interface import Layer
 from ncsn_fast.backends.portable import TorchBackend, run_conv
-from ncsn_fast.network.blocks import make_activation
-from ncsn_fast.plan.operations import Conv, Value
+from ncsn_fast.compiler.operations import Conv, Value
+from ncsn_fast.models.blocks import make_activation
 from ncsn_kernels.conv import Convolution
 from ncsn_kernels.epilogue import Epilogue
 from ncsn_kernels.statistics import new_statistics

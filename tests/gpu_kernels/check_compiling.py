@@ -8,7 +8,7 @@ from ncsn_fast.backends.gpu.candidates import candidates_for
 from ncsn_fast.backends.gpu.compiling import compile_in_parallel, needed_compilations
 from ncsn_fast.backends.gpu.launches import launches_for, run_all
 from ncsn_fast.backends.gpu.tuning import contenders
-from ncsn_fast.network.architecture import Architecture
+from ncsn_fast.models.architecture import Architecture
 from tests.gpu_kernels.offline import CARDS, compiling_for, meta_binding
 
 CARD = CARDS[90]
@@ -29,10 +29,10 @@ def check():
         assert warnings.filters == filters
         assert len(compiled) == len(rest) > 5
         compiled.clear()
-        for site in untuned:
-            for candidate in candidates_for(site, CARD):
-                run_all(launches_for(site, candidate, CARD)[0])
-        run_all(binding.launches(output, CARD, lambda site, card: candidates_for(site, card)[-1]))
+        for bound in untuned:
+            for candidate in candidates_for(bound, CARD):
+                run_all(launches_for(bound, candidate, CARD)[0])
+        run_all(binding.launches(output, CARD, lambda bound, card: candidates_for(bound, card)[-1]))
         assert compiled == [first().name] == ["ingest_kernel"]
         assert needed_compilations(launches) == []
 

@@ -8,7 +8,7 @@ import torch
 from ncsn_fast.backends.gpu.candidates import CUDNN, candidates_for
 from ncsn_fast.backends.gpu.launches import launches_for, run_all
 from ncsn_fast.checkpoint.load import circular_convs
-from ncsn_fast.network.architecture import Architecture
+from ncsn_fast.models.architecture import Architecture
 from ncsn_kernels.affine import affine
 from ncsn_kernels.langevin import langevin
 from ncsn_kernels.statistics import new_statistics
@@ -59,10 +59,10 @@ def check(card):
                 continue
             binding, output = meta_binding(architecture, shape, precision)
             for index, op in enumerate(binding.plan.operations):
-                site = binding.site(index) if op.name in names else None
-                for candidate in candidates_for(site, card) if site else []:
+                bound = binding.bound_conv(index) if op.name in names else None
+                for candidate in candidates_for(bound, card) if bound else []:
                     print(op.name, shape, precision, candidate, flush=True)
-                    launches, start = launches_for(site, candidate, card)[0], len(kernels)
+                    launches, start = launches_for(bound, candidate, card)[0], len(kernels)
                     run_all(launches)
                     if candidate != CUDNN:
                         hot = architecture == CIFAR and precision != "fp32"
@@ -70,11 +70,11 @@ def check(card):
                         check_main_loop(code, card, candidate, hot, precision)
         for architecture in (CIFAR, Architecture(3, 128)):
             binding, output = meta_binding(architecture, (250, 3, 32, 32))
-            run_all(binding.launches(output, card, lambda site, card: CUDNN))
-        site = binding.site(0)
+            run_all(binding.launches(output, card, lambda bound, card: CUDNN))
+        bound = binding.bound_conv(0)
         affine(
-            site.follower.norm,
-            new_statistics(site.epilogue.target, 4),
+            bound.next_prologue.norm,
+            new_statistics(bound.epilogue.target, 4),
             output.new_empty(250, 2, 128),
         )
         row, indices = output.new_empty(6), output.new_empty(250, dtype=torch.int64)

@@ -11,7 +11,7 @@ CARD = CARDS[90]
 def likeliest_launches(workload, precision="fp16"):
     shape = workload.gpu_batch, *workload.shape
     binding, output = meta_binding(workload.architecture, shape, precision)
-    launches = binding.launches(output, CARD, lambda site, card: candidates_for(site, card)[0])
+    launches = binding.launches(output, CARD, lambda bound, card: candidates_for(bound, card)[0])
     return binding.plan, launches
 
 

@@ -15,8 +15,8 @@ from triton.runtime.jit import JITFunction
 from ncsn_fast.backends.gpu.backend import TritonBackend
 from ncsn_fast.backends.gpu.binding import Binding
 from ncsn_fast.backends.gpu.candidates import Card
-from ncsn_fast.network.model import skeleton
-from ncsn_fast.plan.fuse import make_plan
+from ncsn_fast.compiler.fuse import make_plan
+from ncsn_fast.models.model import skeleton
 
 CARDS = {
     80: Card("A100", 80, 108, 163 * 1024, 40 * 2**30),

@@ -7,8 +7,8 @@ import torch
 from ncsn_fast.backends.gpu import backend, binding, candidates
 from ncsn_fast.backends.gpu.candidates import Card
 from ncsn_fast.backends.gpu.trial import Trial
-from ncsn_fast.network.architecture import ACTIVATIONS
-from ncsn_fast.plan.operations import Conv, Plan, Resize, Value
+from ncsn_fast.compiler.operations import Conv, Plan, Resize, Value
+from ncsn_fast.models.architecture import ACTIVATIONS
 from tests.goldens import synthetic_weight
 from tests.helpers import GPU_OR_CPU as DEVICE
 
@@ -68,23 +68,23 @@ def evaluate(engine, plan, weights, x):
     return program
 
 
-def suited(candidate, site):
-    if candidate.design == "cudnn" and not site.suits_cudnn:
+def suited(candidate, bound):
+    if candidate.design == "cudnn" and not bound.suits_cudnn:
         return candidates.SMALL
-    return candidate._replace(tma=candidate.tma and site.suits_tma)
+    return candidate._replace(tma=candidate.tma and bound.suits_tma)
 
 
 def force(monkeypatch, candidate):
-    monkeypatch.setattr(backend, "tune", lambda *_: lambda site, card: suited(candidate, site))
+    monkeypatch.setattr(backend, "tune", lambda *_: lambda bound, card: suited(candidate, bound))
 
 
 def trials(plan, weights, precision, names=None):
     engine = backend.TritonBackend(DEVICE, precision)
     engine.load(plan, weights)
     x = torch.zeros(3, *plan.input[1:], device=DEVICE)
-    bound = binding.Binding(plan, engine.layers, x, x.new_zeros(3, dtype=torch.int32), engine.dtype)
+    whole = binding.Binding(plan, engine.layers, x, x.new_zeros(3, dtype=torch.int32), engine.dtype)
     return {
-        op.name: Trial(bound.site(index), CARD)
+        op.name: Trial(whole.bound_conv(index), CARD)
         for index, op in enumerate(plan.operations)
         if op.name in (names or engine.layers)
     }

@@ -7,9 +7,9 @@ from triton.runtime import interpreter
 from ncsn_fast.backends.fp8 import E4M3, LARGEST
 from ncsn_fast.backends.gpu.backend import TritonBackend
 from ncsn_fast.backends.portable import TorchBackend
-from ncsn_fast.engine.engine import adopt
-from ncsn_fast.plan.fuse import make_plan
-from ncsn_fast.plan.operations import Conv, Plan, Value
+from ncsn_fast.compiler.fuse import make_plan
+from ncsn_fast.compiler.operations import Conv, Plan, Value
+from ncsn_fast.runtime.engine import adopt
 from tests.goldens import error
 from tests.gpu_kernels.rig import CANDIDATES, CARD, evaluate, force, suited, trials, weights_of
 from tests.helpers import GPU_OR_CPU as DEVICE
@@ -78,10 +78,10 @@ def test_from_fp8_to_fp8_on_operands_that_torch_rounded(name):
     model = tiny(width=24, conditional=name.startswith("res"))
     plan, weights = make_plan(adopt(model).architecture, 10, 6), dict(model.named_parameters())
     (trial,) = trials(plan, weights, "fp8", [name]).values()
-    assert trial.site.convolution.source.dtype == trial.site.follower.prepared.dtype == E4M3
-    assert all(map(trial.is_right, {suited(candidate, trial.site) for candidate in CANDIDATES}))
-    trial.site.convolution.scales[0] *= 1.5
-    assert not trial.is_right(suited(CANDIDATES[0], trial.site))
+    assert trial.bound.convolution.source.dtype == trial.bound.next_prologue.prepared.dtype == E4M3
+    assert all(map(trial.is_right, {suited(candidate, trial.bound) for candidate in CANDIDATES}))
+    trial.bound.convolution.scales[0] *= 1.5
+    assert not trial.is_right(suited(CANDIDATES[0], trial.bound))
 
 
 @pytest.mark.parametrize("key", ["a.bias", "c.bias", "d_norm.embed.weight", "e_norm.embed.weight"])

@@ -86,10 +86,10 @@ def test_statistics_of_a_plane_with_mean_100_and_deviation_a_tenth():
 
 def test_the_trial_passes_right_candidates_and_catches_a_wrong_one():
     for trial in trials(*every_operation(0, 24, 9, 7), "fp16").values():
-        found = candidates.candidates_for(trial.site, CARD)
-        assert all(map(trial.is_right, found)), trial.site.conv.name
-    misplaced = replace(trial.site.convolution, dilation=2)
-    trial.site = replace(trial.site, convolution=misplaced)
+        found = candidates.candidates_for(trial.bound, CARD)
+        assert all(map(trial.is_right, found)), trial.bound.conv.name
+    misplaced = replace(trial.bound.convolution, dilation=2)
+    trial.bound = replace(trial.bound, convolution=misplaced)
     assert not trial.is_right(candidates.SMALL)
 
 
@@ -98,9 +98,9 @@ def test_maps_of_one_or_two_pixels(height, width):
     """A norm over them would multiply any difference between a value and its statistics by 316."""
     plan, weights = every_operation(0, 24, height, width)
     (trial,) = trials(plan, weights, "fp16", ["h"]).values()
-    assert trial.site.follower.norm
+    assert trial.bound.next_prologue.norm
     assert all(
-        map(trial.is_right, [*candidates.candidates_for(trial.site, CARD), SMALL_WHOLE_IMAGE])
+        map(trial.is_right, [*candidates.candidates_for(trial.bound, CARD), SMALL_WHOLE_IMAGE])
     )
 
 

@@ -13,8 +13,8 @@ from ncsn_fast.backends.gpu import tuning
 from ncsn_fast.backends.gpu.backend import TritonBackend
 from ncsn_fast.backends.gpu.candidates import CUDNN, MEDIUM, SMALL
 from ncsn_fast.backends.gpu.trial import Trial
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.plan.fuse import make_plan
+from ncsn_fast.compiler.fuse import make_plan
+from ncsn_fast.models.architecture import Architecture
 from tests.gpu_kernels.offline import CARDS, meta_binding
 
 
@@ -24,28 +24,28 @@ def timed(monkeypatch, tmp_path):
     calls, seconds = [], {MEDIUM: 1, SMALL: 2, CUDNN: 3}
     monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(tuning, "_winners", {})
-    monkeypatch.setattr(tuning, "candidates_for", lambda site, card: list(seconds))
-    monkeypatch.setattr(Trial, "__init__", lambda self, site, card: None)
+    monkeypatch.setattr(tuning, "candidates_for", lambda bound, card: list(seconds))
+    monkeypatch.setattr(Trial, "__init__", lambda self, bound, card: None)
     monkeypatch.setattr(Trial, "is_right", lambda self, candidate: candidate != MEDIUM)
     monkeypatch.setattr(Trial, "seconds", lambda self, c: calls.append(c) or seconds[c])
     return calls
 
 
 def test_the_fastest_right_candidate_is_kept_on_disk(timed):
-    site = meta_binding(Architecture(3, 16), (4, 3, 8, 8))[0].site(1)
+    bound = meta_binding(Architecture(3, 16), (4, 3, 8, 8))[0].bound_conv(1)
     with pytest.warns(UserWarning, match="result is wrong"):
-        assert tuning.best_candidate(site, CARDS[90]) == SMALL
+        assert tuning.best_candidate(bound, CARDS[90]) == SMALL
     tuning._winners.clear()
-    assert tuning.best_candidate(site, CARDS[90]) == SMALL
+    assert tuning.best_candidate(bound, CARDS[90]) == SMALL
     assert timed == [SMALL, CUDNN]
 
     (entry,) = tuning.cache_folder().iterdir()
     entry.write_bytes(b"\xff damaged")
     tuning._winners.clear()
     with pytest.warns(UserWarning, match="result is wrong"):
-        assert tuning.best_candidate(site, CARDS[90]) == SMALL
+        assert tuning.best_candidate(bound, CARDS[90]) == SMALL
     with pytest.warns(UserWarning, match="A100"):
-        tuning.best_candidate(site, CARDS[80])
+        tuning.best_candidate(bound, CARDS[80])
     assert len(timed) == 6
 
 
@@ -76,4 +76,6 @@ def test_running_out_of_memory_is_not_held_against_a_candidate(timed, monkeypatc
 
     monkeypatch.setattr(Trial, "is_right", fail)
     with pytest.raises(torch.OutOfMemoryError):
-        tuning.best_candidate(meta_binding(Architecture(3, 16), (4, 3, 8, 8))[0].site(1), CARDS[90])
+        tuning.best_candidate(
+            meta_binding(Architecture(3, 16), (4, 3, 8, 8))[0].bound_conv(1), CARDS[90]
+        )

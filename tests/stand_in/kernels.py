@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from ncsn_fast.backends.fp8 import E4M3, round_inputs
 from ncsn_fast.backends.interface import ChainState, pad_to
 from ncsn_fast.backends.portable import TorchBackend
-from ncsn_fast.network.blocks import make_activation
-from ncsn_fast.network.norm import EPSILON, instance_norm_plus
+from ncsn_fast.models.blocks import make_activation
+from ncsn_fast.models.norm import EPSILON, instance_norm_plus
 from ncsn_kernels import epilogue
 from tests.stand_in.streams import current, current_stream
 from tests.stand_in.tensors import card_of, tensors_in, unobserved

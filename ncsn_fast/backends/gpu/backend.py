@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from ncsn_fast.backends.gpu.binding import Binding, largest_map
+from ncsn_fast.backends.gpu.bound_conv import pack_layer
 from ncsn_fast.backends.gpu.candidates import Card
 from ncsn_fast.backends.gpu.graphs import Graph
 from ncsn_fast.backends.gpu.launches import run_all
-from ncsn_fast.backends.gpu.site import pack_layer
 from ncsn_fast.backends.gpu.tuning import tune
 from ncsn_fast.backends.interface import Action, Backend, ChainState, Layer
-from ncsn_fast.plan.operations import Conv, Plan
+from ncsn_fast.compiler.operations import Conv, Plan
 from ncsn_kernels.langevin import langevin
 
 CHUNK_ELEMENTS_A_MULTIPROCESSOR = 2**18  # of the largest map: two CIFAR-10 images

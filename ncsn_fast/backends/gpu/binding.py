@@ -7,11 +7,11 @@ from itertools import cycle, takewhile
 import torch
 from torch import Tensor
 
+from ncsn_fast.backends.gpu.bound_conv import BoundConv, NextPrologue, padded
 from ncsn_fast.backends.gpu.candidates import Candidate, Card
 from ncsn_fast.backends.gpu.launches import Launches, launches_for
-from ncsn_fast.backends.gpu.site import Follower, Site, padded
 from ncsn_fast.backends.interface import Action, Layer
-from ncsn_fast.plan.operations import Conv, Operation, Plan, Value
+from ncsn_fast.compiler.operations import Conv, Operation, Plan, Value
 from ncsn_kernels.conv import Convolution
 from ncsn_kernels.epilogue import Epilogue
 from ncsn_kernels.ingest import ingest
@@ -19,7 +19,7 @@ from ncsn_kernels.pool import pool
 from ncsn_kernels.prologue import Norm, prologue
 from ncsn_kernels.resize import resize
 
-Chooser = Callable[[Site, Card], Candidate]
+Chooser = Callable[[BoundConv, Card], Candidate]
 
 
 def largest_map(plan: Plan) -> int:
@@ -69,13 +69,13 @@ class Binding:
         return [*launches, partial(output.copy_, planes)]  # type: ignore[list-item]
 
     def conv_launches(self, index: int, card: Card, choose: Chooser) -> Launches:
-        site = self.site(index)
-        if follower := self._follower(index):
-            self.served.add(follower)
-        return launches_for(site, choose(site, card), card)
+        bound = self.bound_conv(index)
+        if reader := self._next_reader(index):
+            self.served.add(reader)
+        return launches_for(bound, choose(bound, card), card)
 
-    def site(self, index: int) -> Site:
-        conv, reader = self.plan.operations[index], self._follower(index)
+    def bound_conv(self, index: int) -> BoundConv:
+        conv, reader = self.plan.operations[index], self._next_reader(index)
         assert isinstance(conv, Conv)
         layer, source = self.layers[conv.name], self.prepared.get(conv, self.maps[conv.source])
         epilogue = Epilogue(
@@ -86,13 +86,13 @@ class Binding:
             target=self.maps[conv.target],
             stores=reader is None or bool(reader.norm) or self._reads(index) > 1,
         )
-        return Site(
+        return BoundConv(
             conv,
             Convolution(source, layer.weight, conv.dilation, conv.circular, layer.scales),
             epilogue,
             None
             if reader is None
-            else Follower(self.norm(reader), reader.activate_input, self.prepared[reader]),
+            else NextPrologue(self.norm(reader), reader.activate_input, self.prepared[reader]),
         )
 
     def _while_live(self, index: int) -> list[Operation]:
@@ -104,7 +104,7 @@ class Binding:
         target = self.plan.operations[index].target
         return sum(op.reads.count(target) for op in self._while_live(index))
 
-    def _follower(self, index: int) -> Conv | None:
+    def _next_reader(self, index: int) -> Conv | None:
         """The next layer with a prologue, if that is pointwise and applies to this target."""
         for op in self._while_live(index):
             if isinstance(op, Conv) and op in self.prepared:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from ncsn_fast.backends.gpu.site import Site
+from ncsn_fast.backends.gpu.bound_conv import BoundConv
 from ncsn_kernels.epilogue import Tile
 
 TILE_COLUMNS = 16
@@ -51,14 +51,14 @@ class Candidate(NamedTuple):
         loads = "" if self.design == "cudnn" else " tma" if self.tma else " pointers"
         return f"{self.design} {self.channels}x{self.pixels}{loads}"
 
-    def tile(self, site: Site, card: Card) -> Tile:
+    def tile(self, bound: BoundConv, card: Card) -> Tile:
         """Cut down to the layer's size and the card's shared memory."""
-        height, width, channels = map(triton.next_power_of_2, site.epilogue.target.shape[1:])
+        height, width, channels = map(triton.next_power_of_2, bound.epilogue.target.shape[1:])
         columns, channels = min(width, TILE_COLUMNS), min(channels, self.channels)
         rows = max(min(height, self.pixels // columns), SMALLEST_DOT // columns)
         warps = self.warps if channels * rows * columns >= 128 * 64 else 4
-        source = site.convolution.source
-        stage = (channels + rows * columns) * site.convolution.step_inputs * source.itemsize
+        source = bound.convolution.source
+        stage = (channels + rows * columns) * bound.convolution.step_inputs * source.itemsize
         # tf32x3 also keeps split copies of its operands there.
         spare = 1024 + (2 * stage if source.itemsize == 4 else 0)
         stages = min(MOST_STAGES, max(2, (card.shared_bytes - spare) // stage))
@@ -75,13 +75,13 @@ WHOLE_IMAGE = Candidate("whole image", 128, 256, 8)
 CUDNN = Candidate("cudnn", 64, 128, 8)
 
 
-def candidates_for(site: Site, card: Card) -> list[Candidate]:
+def candidates_for(bound: BoundConv, card: Card) -> list[Candidate]:
     """The likeliest first. Each costs a compilation, so those that cannot win are left out."""
-    target, follower = site.epilogue.target, site.follower
-    in_fp32 = site.convolution.source.dtype == torch.float32
+    target, next_prologue = bound.epilogue.target, bound.next_prologue
+    in_fp32 = bound.convolution.source.dtype == torch.float32
 
     def fill(candidate: Candidate) -> float:
-        return candidate.tile(site, card).programs(target) / card.multiprocessors
+        return candidate.tile(bound, card).programs(target) / card.multiprocessors
 
     roomy = card.shared_bytes > 2**17
     big = [SMALL] if in_fp32 else [LARGE, MEDIUM] if roomy else [MEDIUM]
@@ -90,15 +90,15 @@ def candidates_for(site: Site, card: Card) -> list[Candidate]:
         chosen += [SMALL, TINY] if fill(SMALL) < 1 else [SMALL]
     whole = WHOLE_IMAGE._replace(channels=big[0].channels, pixels=big[0].pixels, warps=big[0].warps)
     if (
-        follower is not None
-        and follower.norm is not None
+        next_prologue is not None
+        and next_prologue.norm is not None
         and 2 * len(target) >= card.multiprocessors
-        and whole.tile(site, card).count(target) <= MOST_WHOLE_IMAGE_TILES
+        and whole.tile(bound, card).count(target) <= MOST_WHOLE_IMAGE_TILES
     ):
         chosen.append(whole)
-    if card.has_tma and site.suits_tma:
+    if card.has_tma and bound.suits_tma:
         chosen = [candidate._replace(tma=True) for candidate in chosen]
-    if site.suits_cudnn:
+    if bound.suits_cudnn:
         chosen.append(CUDNN)
-    distinct = {(c.design, c.tile(site, card)): c for c in reversed(chosen)}
+    distinct = {(c.design, c.tile(bound, card)): c for c in reversed(chosen)}
     return [candidate for candidate in dict.fromkeys(chosen) if candidate in distinct.values()]

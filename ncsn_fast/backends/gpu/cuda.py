@@ -11,7 +11,7 @@ from ncsn_fast.backends.gpu.binding import Binding, Chooser
 from ncsn_fast.backends.gpu.candidates import Card
 from ncsn_fast.backends.gpu.launches import Launches, with_merge
 from ncsn_fast.backends.interface import Action
-from ncsn_fast.plan.operations import Conv, Plan
+from ncsn_fast.compiler.operations import Conv, Plan
 from ncsn_kernels import fused_conv
 from ncsn_kernels.affine import affine
 from ncsn_kernels.statistics import new_statistics
@@ -34,8 +34,8 @@ class CudaBinding(Binding):
         return bool(conv.pool) if suits(conv, self.plan) else conv.has_prologue
 
     def conv_launches(self, index: int, card: Card, choose: Chooser) -> Launches:
-        site = self.site(index)
-        conv, target = site.conv, site.epilogue.target
+        bound = self.bound_conv(index)
+        conv, target = bound.conv, bound.epilogue.target
         if not suits(conv, self.plan):
             return super().conv_launches(index, card, choose)
         before: list[Action] = []
@@ -45,7 +45,7 @@ class CudaBinding(Binding):
             before.append(partial(affine, norm, self.statistics[conv.source], table))  # type: ignore[arg-type]
         tiles = fused_conv.tile_count(target)
         statistics = new_statistics(target, tiles) if conv.emits_statistics else None
-        arguments = site.convolution, replace(site.epilogue, statistics=statistics), table
+        arguments = bound.convolution, replace(bound.epilogue, statistics=statistics), table
         launch = partial(
             fused_conv.fused_conv, *arguments, conv.activate_input, inner_product(card)
         )

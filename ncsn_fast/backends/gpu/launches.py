@@ -1,12 +1,12 @@
-"""The launches that run a site by one candidate, up to the next layer's input."""
+"""The launches that run a layer by one candidate, up to the next layer's input."""
 
 from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
+from ncsn_fast.backends.gpu.bound_conv import BoundConv
 from ncsn_fast.backends.gpu.candidates import Candidate, Card
-from ncsn_fast.backends.gpu.site import Site
 from ncsn_fast.backends.interface import Action
 from ncsn_fast.backends.portable import convolve
 from ncsn_kernels.conv import Convolution, conv, conv_whole_image
@@ -17,36 +17,41 @@ from ncsn_kernels.statistics import INLINE_TILES, merge, new_statistics
 Launches = tuple[list[Action], Tensor | None]  # and the target's statistics, for later norms
 
 
-def launches_for(site: Site, candidate: Candidate, card: Card) -> Launches:
-    epilogue, follower, tile = site.epilogue, site.follower, candidate.tile(site, card)
+def launches_for(bound: BoundConv, candidate: Candidate, card: Card) -> Launches:
+    epilogue, next_prologue, tile = bound.epilogue, bound.next_prologue, candidate.tile(bound, card)
     target, tiles = epilogue.target, tile.count(epilogue.target)
-    statistics = new_statistics(target, tiles) if site.conv.emits_statistics else None
+    statistics = new_statistics(target, tiles) if bound.conv.emits_statistics else None
     epilogue = replace(epilogue, statistics=statistics)
-    if follower and follower.norm is None:
-        epilogue, follower = replace(epilogue, activated=follower.prepared), None
+    if next_prologue and next_prologue.norm is None:
+        epilogue, next_prologue = replace(epilogue, activated=next_prologue.prepared), None
 
     launch: Action
     if candidate.design == "cudnn":
-        launch = partial(_with_cudnn, site.convolution, epilogue, tile)
-    elif candidate.design == "whole image" and follower and follower.norm:
+        launch = partial(_with_cudnn, bound.convolution, epilogue, tile)
+    elif candidate.design == "whole image" and next_prologue and next_prologue.norm:
         launch = partial(
-            conv_whole_image, site.convolution, epilogue, tile, candidate.tma, **vars(follower)
+            conv_whole_image,
+            bound.convolution,
+            epilogue,
+            tile,
+            candidate.tma,
+            **vars(next_prologue),
         )
-        follower = None
+        next_prologue = None
     else:
-        launch = partial(conv, site.convolution, epilogue, tile, candidate.tma)
+        launch = partial(conv, bound.convolution, epilogue, tile, candidate.tma)
     launches, statistics = with_merge(launch, statistics, target)
-    if follower:
-        norm, activation = follower.norm, epilogue.activation
+    if next_prologue:
+        norm, activation = next_prologue.norm, epilogue.activation
         launches.append(
             partial(
                 prologue,
                 target,
-                follower.prepared,
+                next_prologue.prepared,
                 norm,
                 statistics,
                 activation,
-                follower.activates,
+                next_prologue.activates,
             )
         )
     return launches, statistics

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ncsn_fast.backends.fp8 import E4M3
+from ncsn_fast.backends.gpu.bound_conv import BoundConv, pack_layer
 from ncsn_fast.backends.gpu.candidates import Candidate, Card
 from ncsn_fast.backends.gpu.graphs import time_launches
 from ncsn_fast.backends.gpu.launches import launches_for, run_all
-from ncsn_fast.backends.gpu.site import Site, pack_layer
 from ncsn_fast.backends.interface import Layer, pad_to
 from ncsn_fast.backends.portable import run_conv, run_prologue
 from ncsn_fast.backends.self_test import image_errors
@@ -24,7 +24,7 @@ REPEATS = 3
 class Trial:
     """It has tensors of its own, so a faulty candidate cannot harm a program's."""
 
-    def __init__(self, like: Site, card: Card) -> None:
+    def __init__(self, like: BoundConv, card: Card) -> None:
         self.card, conv, source = card, like.conv, like.convolution.source
         self.dtype, self.device = source.dtype, source.device
         self.generator = torch.Generator(self.device).manual_seed(0)
@@ -38,7 +38,7 @@ class Trial:
         layer = pack_layer(conv, plain, self.dtype, split_input=False)
         source = self._feature_map(source, inputs)
         residuals = tuple(self._feature_map(held, outputs) for held in like.epilogue.residuals)
-        target, follower = torch.empty_like(like.epilogue.target), like.follower
+        target, next_prologue = torch.empty_like(like.epilogue.target), like.next_prologue
         self.expected = run_conv(
             conv,
             plain,
@@ -46,27 +46,29 @@ class Trial:
             self._planes(source, inputs),
             [self._planes(residual, outputs) for residual in residuals],
         )
-        if follower:
-            norm, table = follower.norm, None
+        if next_prologue:
+            norm, table = next_prologue.norm, None
             labels = torch.arange(len(source), dtype=torch.int32, device=self.device)
             if norm:
                 table = 1 + 0.2 * self._normal(len(norm.table), 3, outputs)
                 labels %= len(table)
                 norm = norm._replace(table=pad_to(table, target.shape[3]), labels=labels)
-            follower = replace(follower, norm=norm, prepared=torch.empty_like(follower.prepared))
+            next_prologue = replace(
+                next_prologue, norm=norm, prepared=torch.empty_like(next_prologue.prepared)
+            )
             self.prepare = partial(
                 run_prologue,
-                replace(conv, activate_input=follower.activates, pool=None),
+                replace(conv, activate_input=next_prologue.activates, pool=None),
                 replace(plain, norm=table),
                 like.epilogue.activation,
                 labels=labels[self.checked],
             )
         weight = pad_to(layer.weight, like.convolution.weight.shape[3])
-        self.site = Site(
+        self.bound = BoundConv(
             conv,
             replace(like.convolution, source=source, weight=weight, scales=layer.scales),
             replace(like.epilogue, bias=layer.bias, residuals=residuals, target=target),
-            follower,
+            next_prologue,
         )
 
     def _normal(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -82,13 +84,13 @@ class Trial:
 
     def is_right(self, candidate: Candidate) -> bool:
         """Whether all that the candidate writes agrees with the torch back end, and repeats."""
-        site, channels = self.site, self.site.conv.target.channels
-        target, follower = site.epilogue.target, site.follower
-        written = [target] if site.epilogue.stores else []
-        written += [follower.prepared] if follower else []
+        bound, channels = self.bound, self.bound.conv.target.channels
+        target, next_prologue = bound.epilogue.target, bound.next_prologue
+        written = [target] if bound.epilogue.stores else []
+        written += [next_prologue.prepared] if next_prologue else []
         for tensor in written:
             tensor.fill_(math.nan)
-        launches, statistics = launches_for(site, candidate, self.card)
+        launches, statistics = launches_for(bound, candidate, self.card)
 
         def results() -> list[Tensor]:
             run_all(launches)
@@ -100,11 +102,11 @@ class Trial:
         for _ in range(REPEATS if self.device.type == "cuda" else 0):  # a race makes results move
             if not all(map(torch.equal, first, results())):
                 return False
-        expected = [self.expected] if site.epilogue.stores else []
-        if follower:
+        expected = [self.expected] if bound.epilogue.stores else []
+        if next_prologue:
             # A norm over one or two pixels magnifies any rounding, so the reference for it starts
             # from the values that the candidate stored.
-            source = self._planes(target, channels) if follower.norm else self.expected
+            source = self._planes(target, channels) if next_prologue.norm else self.expected
             expected.append(self.prepare(source))
         tolerance = TOLERANCES[self.dtype]
         for tensor, right in zip(written, expected, strict=True):
@@ -121,7 +123,7 @@ class Trial:
         return bool((image_errors(torch.stack(sums, 1), torch.stack(wanted, 1)) < tolerance).all())
 
     def seconds(self, candidate: Candidate) -> float:
-        return time_launches(launches_for(self.site, candidate, self.card)[0], self.device)
+        return time_launches(launches_for(self.bound, candidate, self.card)[0], self.device)
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:

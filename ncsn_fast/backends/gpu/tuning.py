@@ -16,10 +16,10 @@ import ncsn_kernels
 from ncsn_fast.backends.failures import context_is_lost, is_out_of_memory, whole_error
 from ncsn_fast.backends.fp8 import E4M3
 from ncsn_fast.backends.gpu.binding import Binding, Chooser
+from ncsn_fast.backends.gpu.bound_conv import BoundConv
 from ncsn_fast.backends.gpu.candidates import Candidate, Card, candidates_for
 from ncsn_fast.backends.gpu.compiling import compile_in_parallel, needed_compilations
 from ncsn_fast.backends.gpu.graphs import capture_lock
-from ncsn_fast.backends.gpu.site import Site
 from ncsn_fast.backends.gpu.trial import Trial
 from ncsn_fast.backends.interface import Action
 from ncsn_fast.files import atomic_write
@@ -28,23 +28,23 @@ from ncsn_fast.progress import setup_bar
 _winners: dict[Path, str] = {}  # the cache's entries that this process has read or written
 
 
-def describe(site: Site) -> str:
-    """All that decides which candidate wins at a site, but the batch size."""
-    conv, follower = site.conv, site.follower
+def describe(bound: BoundConv) -> str:
+    """All that decides which candidate wins at a layer, but the batch size."""
+    conv, next_prologue = bound.conv, bound.next_prologue
     parts = {
         f"{conv.source.channels}x{conv.source.height}x{conv.source.width}": True,
         f"to {conv.target.channels}, {conv.kernel}x{conv.kernel}": True,
         f"dilation {conv.dilation}": conv.dilation > 1,
-        "fp8": site.convolution.scales is not None,
+        "fp8": bound.convolution.scales is not None,
         "circular": conv.circular,
         "halved": conv.halve,
         f"+{len(conv.residuals)}": conv.residuals,
         "activated": conv.activate_output,
         "statistics": conv.emits_statistics,
-        "unstored": not site.epilogue.stores,
-        "then norm": follower and follower.norm,
-        f"then {site.epilogue.activation}": follower and follower.activates,
-        "for fp8": follower and follower.prepared.dtype == E4M3,
+        "unstored": not bound.epilogue.stores,
+        "then norm": next_prologue and next_prologue.norm,
+        f"then {bound.epilogue.activation}": next_prologue and next_prologue.activates,
+        "for fp8": next_prologue and next_prologue.prepared.dtype == E4M3,
     }
     return " ".join(text for text, applies in parts.items() if applies)
 
@@ -55,78 +55,80 @@ def tune(binding: Binding, output: Tensor, card: Card) -> Chooser:
     Returns the function that gives each layer's winner.
     """
     if output.is_cpu:  # the interpreter compiles nothing, and its times mean nothing
-        return lambda site, card: candidates_for(site, card)[0]
+        return lambda bound, card: candidates_for(bound, card)[0]
     launches, untuned = contenders(binding, output, card)
     with capture_lock:  # only Triton's launches are held back, so cuDNN searches here
         compilations = needed_compilations(launches)
     compile_in_parallel(compilations)
-    for site in setup_bar("timing kernels", untuned):
-        best_candidate(site, card)
+    for bound in setup_bar("timing kernels", untuned):
+        best_candidate(bound, card)
     return best_candidate
 
 
-def contenders(binding: Binding, output: Tensor, card: Card) -> tuple[list[Action], list[Site]]:
-    """All that tuning or the program may launch, and one site of each kind not yet tuned."""
-    untuned: dict[str, Site] = {}
+def contenders(
+    binding: Binding, output: Tensor, card: Card
+) -> tuple[list[Action], list[BoundConv]]:
+    """All that tuning or the program may launch, and one layer of each kind not yet tuned."""
+    untuned: dict[str, BoundConv] = {}
 
-    def contender(rank: int, site: Site, card: Card) -> Candidate:
-        if winner := _remembered(site, card):
+    def contender(rank: int, bound: BoundConv, card: Card) -> Candidate:
+        if winner := _remembered(bound, card):
             return winner
-        untuned[describe(site)] = site
-        return candidates_for(site, card)[: rank + 1][-1]
+        untuned[describe(bound)] = bound
+        return candidates_for(bound, card)[: rank + 1][-1]
 
     launches = binding.launches(output, card, partial(contender, 0))
-    most = max((len(candidates_for(site, card)) for site in untuned.values()), default=1)
+    most = max((len(candidates_for(bound, card)) for bound in untuned.values()), default=1)
     for rank in range(1, most):
         launches += binding.launches(output, card, partial(contender, rank))
     return launches, list(untuned.values())
 
 
-def best_candidate(site: Site, card: Card) -> Candidate:
-    if winner := _remembered(site, card):
+def best_candidate(bound: BoundConv, card: Card) -> Candidate:
+    if winner := _remembered(bound, card):
         return winner
     with capture_lock:
-        seconds = measure(site, card)
-    winner, path = min(seconds, key=seconds.__getitem__), _cache_entry(site, card)
+        seconds = measure(bound, card)
+    winner, path = min(seconds, key=seconds.__getitem__), _cache_entry(bound, card)
     _winners[path] = str(winner)
     with suppress(OSError), atomic_write(path, durable=False) as file:  # it is only a cache
         file.write(_winners[path].encode())
     return winner
 
 
-def measure(site: Site, card: Card) -> dict[Candidate, float]:
+def measure(bound: BoundConv, card: Card) -> dict[Candidate, float]:
     """The seconds that each right candidate takes."""
-    trial, seconds, faults = Trial(site, card), {}, {}
-    for candidate in candidates_for(site, card):
+    trial, seconds, faults = Trial(bound, card), {}, {}
+    for candidate in candidates_for(bound, card):
         try:
             if trial.is_right(candidate):
                 seconds[candidate] = trial.seconds(candidate)
             else:
                 faults[candidate] = "its result is wrong"
         except Exception as error:
-            if is_out_of_memory(error) or context_is_lost(site.convolution.source.device):
+            if is_out_of_memory(error) or context_is_lost(bound.convolution.source.device):
                 raise
             faults[candidate] = whole_error(error)
     causes = "".join(f"\n'{candidate}': {fault}" for candidate, fault in faults.items())
     if not seconds:
-        raise RuntimeError(f"no kernel is right for the layer {describe(site)}:{causes}")
+        raise RuntimeError(f"no kernel is right for the layer {describe(bound)}:{causes}")
     if faults:
         warnings.warn(f"ncsn_fast leaves out these kernels on {card.name}:{causes}", stacklevel=1)
     return seconds
 
 
-def _remembered(site: Site, card: Card) -> Candidate | None:
-    path = _cache_entry(site, card)
+def _remembered(bound: BoundConv, card: Card) -> Candidate | None:
+    path = _cache_entry(bound, card)
     if path not in _winners:
         with suppress(OSError):
             _winners[path] = path.read_text(errors="replace")
-    return next((c for c in candidates_for(site, card) if str(c) == _winners.get(path)), None)
+    return next((c for c in candidates_for(bound, card) if str(c) == _winners.get(path)), None)
 
 
-def _cache_entry(site: Site, card: Card) -> Path:
-    source, candidates = site.convolution.source, candidates_for(site, card)
+def _cache_entry(bound: BoundConv, card: Card) -> Path:
+    source, candidates = bound.convolution.source, candidates_for(bound, card)
     batch_class = round(2 * math.log2(len(source))), -(-len(source) // card.multiprocessors)
-    key = repr((_software(), card, source.dtype, batch_class, describe(site), candidates))
+    key = repr((_software(), card, source.dtype, batch_class, describe(bound), candidates))
     return cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 

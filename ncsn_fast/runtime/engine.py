@@ -17,13 +17,13 @@ from ncsn_fast.backends.choice import Choice
 from ncsn_fast.backends.failures import after_failure
 from ncsn_fast.backends.interface import Backend
 from ncsn_fast.backends.self_test import Tested, build_and_test
-from ncsn_fast.engine.pool import Pool
-from ncsn_fast.engine.watch import WeightWatch
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.network.live import read_architecture, visible_traits
-from ncsn_fast.network.recognise import check_finite
-from ncsn_fast.plan.fuse import make_plan
-from ncsn_fast.plan.operations import Plan
+from ncsn_fast.compiler.fuse import make_plan
+from ncsn_fast.compiler.operations import Plan
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.live import read_architecture, visible_traits
+from ncsn_fast.models.recognise import check_finite
+from ncsn_fast.runtime.pool import Pool
+from ncsn_fast.runtime.watch import WeightWatch
 
 
 @contextmanager

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from ncsn_fast.jobs.outputs import Output
-from ncsn_fast.jobs.record import Record, settings_of
 from ncsn_fast.processes import Place
 from ncsn_fast.sampling.sampler import Known, Sampler
+from ncsn_fast.sampling.to_disk.outputs import Output
+from ncsn_fast.sampling.to_disk.record import Record, settings_of
 
 WRITERS = 4  # they mostly wait for the disk
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ncsn_fast.network.model import ScoreNetwork
+from ncsn_fast.models.model import ScoreNetwork
 from ncsn_fast.sampling.sampler import Sampler
 from ncsn_fast.sampling.schedule import Step
 from ncsn_fast.score_matching import langevin_dynamics
@@ -23,7 +23,7 @@ def race(model: ScoreNetwork, batch_size: int | None, seconds: float, **options:
         model, seed=0, steps_per_level=STEPS, step_size=STEP_SIZE, batch_size=batch_size, **options
     )
     sampler.schedule = replace(sampler.schedule, steps=[Step(0, STEP_SIZE)] * STEPS)
-    batch, device = batch_size or sampler.source.chunk_size, sampler.choice.device
+    batch, device = batch_size or sampler.steppers.chunk_size, sampler.choice.device
     eager, x = copy.deepcopy(model).to(device), torch.rand(batch, *sampler.shape, device=device)
     labels = torch.zeros(batch, dtype=torch.int64, device=device)
     runs: dict[str, Callable[[], object]] = {
@@ -33,7 +33,7 @@ def race(model: ScoreNetwork, batch_size: int | None, seconds: float, **options:
         ).cpu(),
     }
     each = {name: _fastest(run, seconds) / (STEPS * batch) for name, run in runs.items()}
-    lines = [f"{model.title}, batch {batch} of {sampler.shape}, {sampler.source.choice}"]
+    lines = [f"{model.title}, batch {batch} of {sampler.shape}, {sampler.steppers.choice}"]
     for name, taken in each.items():
         line = f"{name:<11} {1000 * taken:10.3f} ms an image-evaluation"
         if model.sampling.steps_per_level:

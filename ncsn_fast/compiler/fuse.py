@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import fx, nn
 
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.network.blocks import ResizeLike
-from ncsn_fast.network.norm import ConditionalInstanceNormPlus, InstanceNormPlus
-from ncsn_fast.plan.buffers import share_buffers
-from ncsn_fast.plan.operations import POOL_SIZE, Conv, Operation, Plan, Resize, Value
-from ncsn_fast.plan.trace import trace
+from ncsn_fast.compiler.buffers import share_buffers
+from ncsn_fast.compiler.operations import POOL_SIZE, Conv, Operation, Plan, Resize, Value
+from ncsn_fast.compiler.trace import trace
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.blocks import ResizeLike
+from ncsn_fast.models.norm import ConditionalInstanceNormPlus, InstanceNormPlus
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.network.model import skeleton
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.model import skeleton
 
 # A part of a key that only another family of score or diffusion networks has.
 OTHER_FAMILIES = {

@@ -21,7 +21,7 @@ ALIKE_PRECISIONS = ("fp16", "fp32")  # the defaults on a GPU and a CPU, which gi
 
 def settings_of(sampler: Sampler) -> dict[str, Any]:
     """All that decides image k beyond rounding. The device and the batch size do not."""
-    module, architecture = sampler.subject.score, sampler.subject.architecture
+    module, architecture = sampler.resolved.score, sampler.resolved.architecture
     assert isinstance(module, nn.Module)
     assert architecture is not None
     schedule = sampler.schedule
@@ -34,7 +34,7 @@ def settings_of(sampler: Sampler) -> dict[str, Any]:
         "model": weights_digest(module),
         "activation": architecture.activation,
         "input_transform": architecture.input_transform,
-        "divide_by_sigma": sampler.source.divide_by_sigma,
+        "divide_by_sigma": sampler.steppers.divide_by_sigma,
         "circular_convs": sorted(architecture.circular_convs),
         "seed": sampler.seed,
         "shape": sampler.shape,

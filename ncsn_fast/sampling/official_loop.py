@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ncsn_fast.dropin.accelerated import Accelerated, accelerate
-from ncsn_fast.engine.engine import adopt
-from ncsn_fast.network.live import looks_like_ncsn
-from ncsn_fast.network.model import Score
-from ncsn_fast.network.settings import Ladder
+from ncsn_fast.models.live import looks_like_ncsn
+from ncsn_fast.models.model import Score
+from ncsn_fast.models.settings import Ladder
+from ncsn_fast.runtime.accelerated import Accelerated, accelerate
+from ncsn_fast.runtime.engine import adopt
 
 
 @torch.no_grad()

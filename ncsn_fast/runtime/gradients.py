@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ncsn_fast.dropin.evaluator import evaluate_network
-from ncsn_fast.engine.engine import Engine
-from ncsn_fast.network.model import skeleton
+from ncsn_fast.models.model import skeleton
+from ncsn_fast.runtime.engine import Engine
+from ncsn_fast.runtime.evaluator import evaluate_network
 
 
 class WithGradients(torch.autograd.Function):

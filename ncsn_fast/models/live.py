@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ncsn_fast.network.architecture import ACTIVATIONS, Architecture
-from ncsn_fast.network.blocks import make_activation
-from ncsn_fast.network.model import convolutions, skeleton
-from ncsn_fast.network.recognise import check_finite, recognise
+from ncsn_fast.models.architecture import ACTIVATIONS, Architecture
+from ncsn_fast.models.blocks import make_activation
+from ncsn_fast.models.model import convolutions, skeleton
+from ncsn_fast.models.recognise import check_finite, recognise
 
 
 def unwrap(module: nn.Module) -> nn.Module:

@@ -10,11 +10,11 @@ from torch.autograd.forward_ad import unpack_dual
 
 from ncsn_fast.backends.choice import choose, resolve_device
 from ncsn_fast.checkpoint.weights import without_prefixes
-from ncsn_fast.dropin.evaluator import evaluate_network, is_capturing
-from ncsn_fast.dropin.gradients import WithGradients
-from ncsn_fast.engine.engine import adopt, engines_of
-from ncsn_fast.engine.follower import Follower
-from ncsn_fast.network.live import unwrap
+from ncsn_fast.models.live import unwrap
+from ncsn_fast.runtime.engine import adopt, engines_of
+from ncsn_fast.runtime.evaluator import evaluate_network, is_capturing
+from ncsn_fast.runtime.follower import Follower
+from ncsn_fast.runtime.gradients import WithGradients
 
 # Attributes that are the module's own, to read and to assign.
 SHARED = ("sigmas", "logit_transform", "rescaled", "divide_by_sigma", "config", "sampling")

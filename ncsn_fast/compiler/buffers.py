@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import count
 
-from ncsn_fast.plan.operations import Conv, Operation, Value
+from ncsn_fast.compiler.operations import Conv, Operation, Value
 
 
 def share_buffers(operations: list[Operation]) -> tuple[Operation, ...]:

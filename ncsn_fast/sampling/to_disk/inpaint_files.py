@@ -10,11 +10,11 @@ from PIL import ImageOps
 from ncsn_fast.data.arrays import read_array
 from ncsn_fast.data.images import open_images
 from ncsn_fast.data.pictures import SUFFIXES, opened
-from ncsn_fast.jobs.outputs import ArrayFile, Output, PngFolder, numbered
-from ncsn_fast.jobs.record import Record
-from ncsn_fast.jobs.to_disk import Job
 from ncsn_fast.limits import MOST_IMAGES_A_COMMAND
 from ncsn_fast.sampling.inpainting import Inpainting
+from ncsn_fast.sampling.to_disk.job import Job
+from ncsn_fast.sampling.to_disk.outputs import ArrayFile, Output, PngFolder, numbered
+from ncsn_fast.sampling.to_disk.record import Record
 
 GREY = (0.25, 0.75)  # shares of white that are neither black nor white
 MOST_GREY_PIXELS = 0.25  # soft edges and JPEG's ringing make fewer

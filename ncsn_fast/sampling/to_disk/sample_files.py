@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import IO
 
 from ncsn_fast.data.pictures import SUFFIXES
-from ncsn_fast.jobs.outputs import ArrayFile, PngFolder
-from ncsn_fast.jobs.record import RECORD_NAME, Record
-from ncsn_fast.jobs.to_disk import Job
 from ncsn_fast.sampling.sampler import Sampler
+from ncsn_fast.sampling.to_disk.job import Job
+from ncsn_fast.sampling.to_disk.outputs import ArrayFile, PngFolder
+from ncsn_fast.sampling.to_disk.record import RECORD_NAME, Record
 
 
 def sampling_job(

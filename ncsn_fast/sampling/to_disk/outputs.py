@@ -16,7 +16,7 @@ from torch import Tensor
 from ncsn_fast.data.arrays import DAMAGE
 from ncsn_fast.data.pictures import opened, to_bytes, to_picture
 from ncsn_fast.files import atomic_write, remove_partials, target_of_partial
-from ncsn_fast.jobs.record import Record
+from ncsn_fast.sampling.to_disk.record import Record
 
 WRITE_ATTEMPTS = 3
 

@@ -9,14 +9,14 @@ from torch import Tensor
 from ncsn_fast.data.pictures import grid
 from ncsn_fast.sampling.chain import StepInfo
 from ncsn_fast.sampling.sampler import Sampler
-from ncsn_fast.sampling.space import Space
+from ncsn_fast.sampling.space import ChainSpace
 
 FRAMES, FRAME_MS, LAST_FRAME_MS = 60, 60, 2000
 
 
 def encode_animation(sampler: Sampler, indices: range, file: IO[bytes]) -> None:
     """Runs these images' chains again, with the same noise."""
-    unit, steps = Space(sampler.space.input_transform), len(sampler.schedule.steps)
+    unit, steps = ChainSpace(sampler.space.input_transform), len(sampler.schedule.steps)
     shown = range(steps - 1, -1, -max(1, steps // FRAMES))
     states: dict[int, dict[int, Tensor]] = {step: {} for step in sorted(shown)}
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ncsn_fast.network.settings import SamplingSettings, geometric_ladder, same_ladder
+from ncsn_fast.models.settings import SamplingSettings, geometric_ladder, same_ladder
 
 LOWEST_SIGMA = 0.01
 STEPS_PER_LEVEL = 5

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.network.norm import ConditionalInstanceNormPlus, InstanceNormPlus
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.norm import ConditionalInstanceNormPlus, InstanceNormPlus
 
 LEAKY_SLOPE = 0.2
 

@@ -4,10 +4,10 @@ from functools import lru_cache, partial
 
 from torch import fx, nn
 
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.network.blocks import NoNorm
-from ncsn_fast.network.model import ScoreNetwork, skeleton
-from ncsn_fast.network.norm import ConditionalInstanceNormPlus
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.blocks import NoNorm
+from ncsn_fast.models.model import ScoreNetwork, skeleton
+from ncsn_fast.models.norm import ConditionalInstanceNormPlus
 
 
 @lru_cache(maxsize=16)

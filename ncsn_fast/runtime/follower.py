@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from ncsn_fast.backends.choice import choose, default_precision
-from ncsn_fast.engine.engine import Adopted, Engine, adopt
-from ncsn_fast.engine.watch import Occasional
-from ncsn_fast.network.live import input_transform
+from ncsn_fast.models.live import input_transform
+from ncsn_fast.runtime.engine import Adopted, Engine, adopt
+from ncsn_fast.runtime.watch import Occasional
 
 
 class Follower:

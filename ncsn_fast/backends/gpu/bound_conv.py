@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ncsn_fast.backends.fp8 import E4M3
 from ncsn_fast.backends.interface import Layer, pad_to, round_up
-from ncsn_fast.plan.operations import Conv
+from ncsn_fast.compiler.operations import Conv
 from ncsn_kernels.conv import Convolution
 from ncsn_kernels.epilogue import Epilogue
 from ncsn_kernels.prologue import Norm
@@ -17,7 +17,7 @@ CHANNEL_MULTIPLE = 16  # the least that a tensor core multiplies over, and twice
 
 
 @dataclass(frozen=True)
-class Follower:
+class NextPrologue:
     """The next layer's norm and activation, where they apply to this convolution's target."""
 
     norm: Norm | None
@@ -26,11 +26,13 @@ class Follower:
 
 
 @dataclass(frozen=True)
-class Site:
+class BoundConv:
+    """One convolution of a plan, with the tensors that it reads and writes."""
+
     conv: Conv
     convolution: Convolution
     epilogue: Epilogue  # the candidate adds `activated` and `statistics`
-    follower: Follower | None
+    next_prologue: NextPrologue | None
 
     @property
     def suits_tma(self) -> bool:

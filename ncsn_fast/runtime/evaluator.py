@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ncsn_fast.backends.failures import explaining_lost_context
 from ncsn_fast.backends.interface import Backend, precisions_from
-from ncsn_fast.engine.chunks import in_chunks
-from ncsn_fast.engine.engine import Engine, plain_mode
-from ncsn_fast.plan.operations import Plan
+from ncsn_fast.compiler.operations import Plan
+from ncsn_fast.runtime.chunks import in_chunks
+from ncsn_fast.runtime.engine import Engine, plain_mode
 
 FALLBACK_CALLS = 16  # then the chosen precision gets another try, as the noise level may be lower
 # In an image whose mean is this many deviations, fp16's rounding would be much of the signal.

@@ -6,9 +6,9 @@ from dataclasses import asdict
 import torch
 from torch import Tensor, nn
 
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.network.blocks import RefineBlock, ResidualBlock, conv3x3, make_activation, make_norm
-from ncsn_fast.network.settings import SamplingSettings
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.blocks import RefineBlock, ResidualBlock, conv3x3, make_activation, make_norm
+from ncsn_fast.models.settings import SamplingSettings
 
 Score = Callable[[Tensor, Tensor], Tensor]
 

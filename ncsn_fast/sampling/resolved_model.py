@@ -9,18 +9,18 @@ from torch import Tensor, nn
 
 from ncsn_fast.checkpoint.load import load
 from ncsn_fast.checkpoint.save import describe_module
-from ncsn_fast.dropin.accelerated import Accelerated
-from ncsn_fast.engine.engine import adopt
-from ncsn_fast.network.architecture import Architecture
-from ncsn_fast.network.live import looks_like_ncsn, unwrap
-from ncsn_fast.network.model import Score
-from ncsn_fast.network.settings import SamplingSettings
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.live import looks_like_ncsn, unwrap
+from ncsn_fast.models.model import Score
+from ncsn_fast.models.settings import SamplingSettings
+from ncsn_fast.runtime.accelerated import Accelerated
+from ncsn_fast.runtime.engine import adopt
 
 Model = Score | str | Path
 
 
 @dataclass(frozen=True)
-class Subject:
+class ResolvedModel:
     score: Score
     architecture: Architecture | None = None  # None for a function that is not our network
     sigmas: Tensor | None = None
@@ -31,8 +31,8 @@ class Subject:
     backend: str | None = None
 
 
-def identify(model: Model | Subject) -> Subject:
-    if isinstance(model, Subject):
+def resolve_model(model: Model | ResolvedModel) -> ResolvedModel:
+    if isinstance(model, ResolvedModel):
         return model
     if isinstance(model, str | Path):
         model = load(model)
@@ -46,11 +46,11 @@ def identify(model: Model | Subject) -> Subject:
     weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
     device = None if weight is None else weight.device
     if not looks_like_ncsn(model):
-        return Subject(model, sigmas=getattr(model, "sigmas", None), device=device)
+        return ResolvedModel(model, sigmas=getattr(model, "sigmas", None), device=device)
     assert isinstance(model, nn.Module)
     module = unwrap(model)
     known = describe_module(module, adopt(module).architecture)
-    return Subject(
+    return ResolvedModel(
         module,
         known.architecture,
         known.sigmas,

@@ -1,1 +1,0 @@
-"""One-line replacements for the official score network and sampling loop."""
