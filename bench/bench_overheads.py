@@ -11,7 +11,7 @@ import torch
 import ncsn_fast
 from bench.workloads import DEVICE, WORKLOADS
 from ncsn_fast.processes import find_place
-from ncsn_fast.runtime.engine import adopt
+from ncsn_fast.runtime.registry import compiled_forms, inspect_module
 from ncsn_fast.sampling.sampler import Sampler
 from ncsn_fast.sampling.to_disk.sample_files import sampling_job
 
@@ -58,8 +58,8 @@ def bench_writing(to, timed, tmp_path):
     timed("128 fast samples to", to, actions[to], len(indices))
 
 
-@pytest.mark.parametrize("part", ["call", "network alone", "weight check"])
-@pytest.mark.parametrize("workload", ["cifar10-batch1", "bundled", "bundled-batch1"])
+@pytest.mark.parametrize("part", ["frozen call", "call", "network alone", "checks alone"])
+@pytest.mark.parametrize("workload", ["cifar10", "cifar10-batch1", "bundled", "bundled-batch1"])
 @torch.no_grad()
 def bench_one_call(workload, part, timed):
     model, batch = WORKLOADS[workload].model(), WORKLOADS[workload].batch
@@ -68,13 +68,14 @@ def bench_one_call(workload, part, timed):
         torch.rand(batch, *WORKLOADS[workload].shape, device=DEVICE),
     )
     score(x, 0)
-    (engine,) = adopt(model).engines.values()
+    (compiled,), frozen = compiled_forms(model), ncsn_fast.accelerate(model, frozen=True)
     actions = {
         "call": lambda: score(x, 0),
-        "network alone": engine.pool.idle[-1][1].replay,
-        "weight check": engine.refresh,
+        "network alone": compiled.pool.idle[-1][1].replay,
+        "frozen call": lambda: frozen(x, 0),
+        "checks alone": lambda: (inspect_module(model), compiled.refresh()),
     }
-    calls = 200 if workload == "bundled-batch1" or part == "weight check" else 10
+    calls = 200 if workload == "bundled-batch1" or part == "checks alone" else 10
     timed(f"a call, {workload}", part, lambda: [actions[part]() for _ in range(calls)], calls)
 
 

@@ -13,8 +13,8 @@ from torch import nn
 import ncsn_fast
 from bench.official_style import Network, copy_of
 from ncsn_fast.backends.choice import default_precision
-from ncsn_fast.runtime import pool, watch
-from ncsn_fast.runtime.engine import adopt
+from ncsn_fast.runtime import pool
+from ncsn_fast.runtime.registry import compiled_forms
 from tests.goldens import CHAINS, DATA, arrays, error, golden
 from tests.helpers import GPU_OR_CPU as DEVICE
 from tests.helpers import tiny
@@ -115,8 +115,7 @@ def test_another_function_is_refused(change, message):
         ncsn_fast.sample(module, 1, shape=(8, 8), steps_per_level=1, step_size=1e-5)
 
 
-def test_later_changes_to_the_module_are_followed(monkeypatch):
-    monkeypatch.setattr(watch, "TIME_SHARE", 1e9)
+def test_later_changes_to_the_module_are_followed():
     module = official(width=16)  # at width 4 these changes magnify fp16's rounding tenfold
     score = ncsn_fast.accelerate(module)
     assert agrees(score, flagged(module, "rescaled"))
@@ -215,8 +214,8 @@ def test_the_cache_is_bounded():
     score = ncsn_fast.accelerate(module)
     for side in range(4, 4 + 2 * pool.MAX_IDLE):
         assert agrees(score, module, images(2, 1, side, 8))
-    (engine,) = adopt(score.module).engines.values()
-    assert len(engine.pool.idle) == pool.MAX_IDLE
+    (compiled,) = compiled_forms(module)
+    assert len(compiled.pool.idle) == pool.MAX_IDLE
 
 
 def test_two_threads():
@@ -229,8 +228,7 @@ def test_two_threads():
     )
 
 
-def test_new_weights_are_used_at_once(monkeypatch):
-    monkeypatch.setattr(watch, "TIME_SHARE", 1e-9)
+def test_new_weights_are_used_at_once():
     module = official()
     score, first = ncsn_fast.accelerate(module), copy.deepcopy(module.state_dict())
     assert agrees(score, module)

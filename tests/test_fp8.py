@@ -50,19 +50,20 @@ def test_a_call_past_its_range_is_repeated(factor, fallback):
     assert ncsn_fast.fallback_counts(model) == {fallback: 1}
 
 
-def test_a_chain_past_its_range_tries_again_when_sigma_has_halved():
+def test_a_chain_past_its_range_tries_again_when_its_state_has_halved():
     model, options = past_fp8s_range(4), {"seed": 0, "clamp": False, **BACKEND}
-    with (
-        mock.patch.object(
-            Chain, "_take_steps", autospec=True, side_effect=Chain._take_steps
-        ) as spy,
-        pytest.warns(ncsn_fast.FallbackWarning, match="in fp16"),
-    ):
+    peaks = [8, 6, 3, 2, 1, 1, 1, 1, 1, 1, 1]  # before each step but the first, which starts at 10
+    options |= {
+        "init": 10 * torch.eye(8)[None],
+        "callback": lambda x, info: x * peaks[info.step] / x.abs().max(),
+    }
+    spying = mock.patch.object(Chain, "_take_steps", autospec=True, side_effect=Chain._take_steps)
+    with spying as spy, pytest.warns(ncsn_fast.FallbackWarning, match="in fp16"):
         found = ncsn_fast.sample(model, 2, precision="fp8", **options)
     assert torch.equal(found, ncsn_fast.sample(model, 2, precision="fp16", **options))
     steppers = [call.args[1] for call in spy.call_args_list]
-    # The sigmas are 0.05, 0.033, 0.022, 0.015 and 0.01.
-    assert [stepper is steppers[0] for stepper in steppers] == [1, 0, 0, 1, 0, 0, 1, 0]
+    in_fp8 = [call.args[3].start for call in spy.call_args_list if call.args[1] is steppers[0]]
+    assert in_fp8 == [0, 3, 5]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from torch import nn
 
 import ncsn_fast
 from ncsn_fast import FallbackWarning, progress
-from ncsn_fast.backends.gpu import binding, driver, trial, tuning
+from ncsn_fast.backends.gpu import backend, binding, driver, trial, tuning
 from ncsn_fast.backends.gpu.candidates import CUDNN
 from ncsn_fast.backends.gpu.launches import run_all
 from ncsn_fast.backends.gpu.trial import Trial
@@ -63,6 +63,10 @@ def test_a_faulty_kernel_never_gives_an_image(monkeypatch):
             assert len(warned) == 1
             assert torch.equal(first, expected)
             assert error(second[:2], expected) < 5e-3
+
+    constant = mock.patch.object(backend, "hash_blocks", lambda *arguments: arguments[-1].zero_())
+    with constant, pytest.warns(FallbackWarning, match="hash"):
+        assert torch.equal(draw(tiny().cuda(), 2), expected)
 
     words = plant(monkeypatch, "langevin")
     options = {"sigmas": torch.tensor([2, 0.5]).cuda(), "shape": [5], "step_size": 0.1}
@@ -151,6 +155,8 @@ def test_other_threads_use_the_gpu_during_a_capture(monkeypatch):
 def test_inside_the_users_own_graph():
     model, x, labels = tiny().cuda(), torch.rand(2, 1, 8, 8).cuda(), torch.tensor([0, 1]).cuda()
     score, graph = torch.no_grad()(ncsn_fast.accelerate(model)), torch.cuda.CUDAGraph()
+    changed = torch.no_grad()(ncsn_fast.accelerate(other := tiny().cuda()))
+    other.rescaled = True
     on_the_cpu = torch.no_grad()(ncsn_fast.accelerate(tiny()))
     score(x, labels)
     with torch.cuda.graph(graph):
@@ -159,12 +165,17 @@ def test_inside_the_users_own_graph():
             score(x[:1], 0)
         with pytest.raises(RuntimeError, match="move the module"):
             on_the_cpu(x, 0)
+        with pytest.raises(RuntimeError, match="module has changed"):
+            changed(x, 0)
     with mock.patch("ncsn_fast.runtime.pool.MAX_IDLE", 0):  # evicts all that the graph does not pin
         score(x[:1], 0)
     x.uniform_()
     labels += 1
+    model.end_conv.weight.data.neg_()
     graph.replay()
     assert error(y, model(x, labels) + model(x, 2)) < 5e-3
+    model.end_conv.weight.data.neg_()  # back to the values that the last ordinary call saw
+    assert error(score(x, 0), model(x, 0)) < 5e-3
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

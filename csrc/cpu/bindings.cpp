@@ -108,4 +108,12 @@ PYBIND11_MODULE(_cpu, module) {
         run_langevin(isa, update, images, threads);
       },
       without_gil);
+  module.def(
+      "hash_blocks",
+      [](const InstructionSet& isa, Address blocks, Index count, int word_bytes,
+         Address multipliers, Address hashes, int threads) {
+        run_hash(isa, at<HashedBlock>(blocks), count, word_bytes, at<std::int32_t>(multipliers),
+                 at<std::uint64_t>(hashes), threads);
+      },
+      without_gil);
 }

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with NCSN_ISA as its name.
 #include "convolution.h"
+#include "hash.h"
 #include "langevin.h"
 #include "rows.h"
 
@@ -43,6 +44,7 @@ void run_group(const Operation* operations, int count, bool centre_input, Group 
 
 }  // namespace
 
-const InstructionSet NCSN_ISA = {NCSN_NAME(NCSN_ISA), kLanes, kPanelBlocks, run_group, langevin};
+const InstructionSet NCSN_ISA = {NCSN_NAME(NCSN_ISA), kLanes, kPanelBlocks, run_group, langevin,
+                                 hash_block};
 
 }  // namespace ncsn

@@ -14,7 +14,7 @@ constexpr Index kHugePage = 2 << 20;
 // Multiplications in a mean layer, for one image. A tiny layer gains nothing from a second thread,
 // and a small one has patches for only two.
 constexpr Index kTinyLayer = 400'000, kSmallLayer = 4'000'000, kLargeLayer = 32'000'000;
-constexpr Index kParallelUpdateValues = 1 << 13;
+constexpr Index kParallelUpdateValues = 1 << 13, kParallelHashBlocks = 256;
 
 Index divide_up(Index count, Index by) { return (count + by - 1) / by; }
 
@@ -176,6 +176,14 @@ void run_langevin(const InstructionSet& isa, const Update& update, Index images,
   const Index items = images * chunks_of(update.values);
   in_parallel(images * update.values < kParallelUpdateValues ? 1 : threads,
               [&](Team team) { isa.langevin(update, team.begin(items), team.end(items)); });
+}
+
+void run_hash(const InstructionSet& isa, const HashedBlock* blocks, Index count, int word_bytes,
+              const std::int32_t* multipliers, std::uint64_t* hashes, int threads) {
+  in_parallel(count < kParallelHashBlocks ? 1 : threads, [&](Team team) {
+    for (Index k = team.begin(count); k < team.end(count); ++k)
+      hashes[k] = isa.hash_block(blocks[k], word_bytes, multipliers);
+  });
 }
 
 }  // namespace ncsn

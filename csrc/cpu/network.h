@@ -41,5 +41,7 @@ class Network {
 };
 
 void run_langevin(const InstructionSet& isa, const Update& update, Index images, int threads);
+void run_hash(const InstructionSet& isa, const HashedBlock* blocks, Index count, int word_bytes,
+              const std::int32_t* multipliers, std::uint64_t* hashes, int threads);
 
 }  // namespace ncsn

@@ -94,12 +94,18 @@ struct Update {
   Index values;  // an image
 };
 
+struct HashedBlock {
+  const char* bytes;
+  Index words;
+};
+
 struct InstructionSet {
   const char* name;
   int lanes, panel_blocks;
   void (*run_group)(const Operation* operations, int count, bool centre_input, Group, Team);
   // Images times `chunks_of(values)` is the range of [begin, end).
   void (*langevin)(const Update&, Index begin, Index end);
+  std::uint64_t (*hash_block)(const HashedBlock&, int word_bytes, const std::int32_t* multipliers);
 };
 
 constexpr Index kUpdateChunk = 256;  // Philox counters

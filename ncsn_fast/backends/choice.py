@@ -10,6 +10,7 @@ from importlib.util import find_spec
 import torch
 
 from ncsn_fast import FallbackWarning
+from ncsn_fast.backends.hashing import HashKernel
 from ncsn_fast.backends.interface import DTYPES, Backend
 
 BACKENDS = {
@@ -32,6 +33,13 @@ class Choice:
     def backend_class(self) -> type[Backend]:
         module, name = BACKENDS[self.backend]
         return getattr(import_module(f"ncsn_fast.backends.{module}"), name)  # type: ignore[no-any-return]
+
+    def hash_kernel(self, device: torch.device) -> HashKernel | None:
+        """For weights on `device`, which need not be the one that the network runs on."""
+        if device.type == "cpu" and not _missing("cpu"):
+            return Choice("cpu", device, "fp32").backend_class.hash_kernel()
+        is_own_gpu = device.type == "cuda" and device == self.device
+        return self.backend_class.hash_kernel() if is_own_gpu else None
 
     def __str__(self) -> str:
         return f"{self.backend} on {self.device} in {self.precision} ({self.reason})"

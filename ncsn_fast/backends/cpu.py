@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ncsn_fast.backends.hashing import HashKernel
 from ncsn_fast.backends.interface import Action, Backend, ChainState, Layer, pad_to, round_up
 from ncsn_fast.compiler.operations import Conv, Plan, Value
 from ncsn_kernels import _cpu  # type: ignore[attr-defined]
@@ -119,3 +120,14 @@ class CpuBackend(Backend):
         _cpu.langevin(
             cls.isa, *addresses, images, state.x.numel() // images, torch.get_num_threads()
         )
+
+    @classmethod
+    def hash_kernel(cls) -> HashKernel:
+        def hash_blocks(
+            blocks: Tensor, word_bytes: int, multipliers: Tensor, target: Tensor
+        ) -> None:
+            source = blocks.data_ptr(), len(blocks), word_bytes
+            addresses = multipliers.data_ptr(), target.data_ptr()
+            _cpu.hash_blocks(cls.isa, *source, *addresses, torch.get_num_threads())
+
+        return hash_blocks

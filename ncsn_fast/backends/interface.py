@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ncsn_fast.backends import fp8
+from ncsn_fast.backends.hashing import HashKernel
 from ncsn_fast.compiler.operations import Conv, Plan
 from ncsn_fast.models.norm import norm_table
 
@@ -122,6 +123,11 @@ class Backend(ABC):
     @abstractmethod
     def langevin(state: ChainState, output: Tensor) -> None:
         """One update of state.x, in place."""
+
+    @classmethod
+    def hash_kernel(cls) -> HashKernel | None:
+        """For weights on this back end's kind of device. None leaves their hashing to torch."""
+        return None
 
     def capture(self, action: Action) -> Action:
         """The same action, as cheap to repeat as the device allows. It may be run meanwhile."""

@@ -102,7 +102,11 @@ class Fuser:
             target = pending.target
             halved = target._replace(height=target.height // 2, width=target.width // 2)
             return replace(pending, halve=True, target=halved)
-        # An activation. One that several layers read is stored; the rest wait for their reader.
+        if not isinstance(layer, nn.ELU | nn.ReLU | nn.LeakyReLU | nn.SiLU):
+            raise NotImplementedError(
+                f"{name} is a {type(layer).__name__}, which has no fused form"
+            )
+        # An activation that several layers read is stored; the rest wait for their reader.
         if len(node.users) > 1:
             assert isinstance(pending, Conv)
             return replace(pending, activate_output=True)

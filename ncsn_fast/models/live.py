@@ -11,10 +11,16 @@ from ncsn_fast.models.model import convolutions, skeleton
 from ncsn_fast.models.recognise import check_finite, recognise
 
 
+class Wrapper(nn.Module):
+    """A module that computes what `.module` does."""
+
+    module: nn.Module
+
+
 def unwrap(module: nn.Module) -> nn.Module:
-    """The network inside DataParallel, DDP and `torch.compile`."""
+    """The network inside DataParallel, DDP, `torch.compile` and `accelerate`."""
     while True:
-        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel | Wrapper):
             module = module.module
         elif "_orig_mod" in module._modules:
             module = module.get_submodule("_orig_mod")
@@ -31,21 +37,6 @@ def input_transform(module: nn.Module) -> str | None:
     if getattr(module, "rescaled", False):
         return "rescaled"
     return "logit" if getattr(module, "logit_transform", False) else None
-
-
-def visible_traits(module: nn.Module) -> tuple[object, ...]:
-    """Differs whenever something that `read_architecture` depends on has visibly changed."""
-    parts = tuple(
-        (
-            id(part),
-            getattr(part, "padding_mode", None) if isinstance(part, nn.Conv2d) else None,
-            id(vars(part).get("forward")),
-            *part._forward_hooks,
-            *part._forward_pre_hooks,
-        )
-        for part in module.modules()
-    )
-    return (input_transform(module), vars(module).get("divide_by_sigma"), parts)
 
 
 def read_architecture(module: nn.Module) -> Architecture:

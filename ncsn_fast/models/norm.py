@@ -48,7 +48,8 @@ class InstanceNormPlus(nn.Module):
         self.beta = nn.Parameter(torch.zeros(channels))
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
-        return instance_norm_plus(x, torch.stack([self.gamma, self.alpha, self.beta])[None])
+        rows = torch.stack([self.gamma, self.alpha, self.beta])[None]
+        return instance_norm_plus(x, rows).to(rows.dtype)
 
 
 class ConditionalInstanceNormPlus(nn.Module):
@@ -60,4 +61,5 @@ class ConditionalInstanceNormPlus(nn.Module):
         self.embed = nn.Embedding.from_pretrained(initial, freeze=False)
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
-        return instance_norm_plus(x, _embedding_as_rows(self.embed(labels), x.shape[1]))
+        rows = _embedding_as_rows(self.embed(labels), x.shape[1])
+        return instance_norm_plus(x, rows).to(rows.dtype)

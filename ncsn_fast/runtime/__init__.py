@@ -1,1 +1,1 @@
-"""Keeps a live module ready to run: packed weights, and programs for the shapes in use."""
+"""Keeps a live module ready to run: its packed weights, its programs, and what has changed."""

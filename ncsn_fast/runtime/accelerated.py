@@ -2,61 +2,100 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from functools import cache
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
-from ncsn_fast.backends.choice import choose, resolve_device
+from ncsn_fast.arguments import check_flags
+from ncsn_fast.backends.choice import choose, default_precision, resolve_device
 from ncsn_fast.checkpoint.weights import without_prefixes
-from ncsn_fast.models.live import unwrap
-from ncsn_fast.runtime.engine import adopt, engines_of
-from ncsn_fast.runtime.evaluator import evaluate_network, is_capturing
-from ncsn_fast.runtime.follower import Follower
+from ncsn_fast.models.live import Wrapper, unwrap
+from ncsn_fast.runtime.compiled import CompiledModule, running_on
+from ncsn_fast.runtime.evaluation import evaluate_network, is_capturing
 from ncsn_fast.runtime.gradients import WithGradients
+from ncsn_fast.runtime.registry import compiled_forms, inspect_module
 
-# Attributes that are the module's own, to read and to assign.
-SHARED = ("sigmas", "logit_transform", "rescaled", "divide_by_sigma", "config", "sampling")
+SHARED_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 
 
-class Accelerated(nn.Module):
-    """`score(x, labels)` as `module` computes it, with the weights and sigmas that it has now."""
+class _Lookups:
+    """What an `Accelerated` has looked up, by device and precision. A copy starts empty."""
 
-    def __init__(self, module: nn.Module, precision: str | None, backend: str | None) -> None:
+    def __init__(self) -> None:
+        self.choose = cache(choose)
+        self.frozen: dict[tuple[torch.device, str], CompiledModule] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Lookups, ()
+
+
+class Accelerated(Wrapper):
+    """`score(x, y)` as `module` computes it. It shares the module's weights and attributes."""
+
+    precision: str | None
+    backend: str | None
+    frozen: bool
+    _lookups: _Lookups
+
+    def __init__(
+        self, module: nn.Module, precision: str | None, backend: str | None, frozen: bool
+    ) -> None:
         super().__init__()
+        vars(self).update(precision=precision, backend=backend, frozen=frozen)
         self.module = module
-        self.precision: str | None = precision
-        self.backend: str | None = backend
-        self.training = module.training
-        adopt(module)  # refuses another function now, and `choose` a bad option
+        inspect_module(module)  # refuses another function now, and `choose` a bad option
         choose(resolve_device(None, backend), backend, precision)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.module, name) if name in SHARED else super().__getattr__(name)
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """With or without the "module." that our `state_dict` puts on each key."""
-        return self.module.load_state_dict(without_prefixes(state_dict), *args, **kwargs)
+        if name.startswith("_") or "module" not in vars(self):
+            return super().__getattr__(name)
+        return getattr(self.module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "sigmas":
+        if name == "module":
+            shared = {table: vars(value)[table] for table in SHARED_TABLES}
+            vars(self).update(shared, module=value, training=value.training, _lookups=_Lookups())
+        elif name in vars(self) or name.startswith("_") or vars(self).get("_is_replica"):
+            super().__setattr__(name, value)  # DataParallel fills a replica with its own tensors
+        elif name == "sigmas":
             held = getattr(self.module, "sigmas", None)
             like = held if isinstance(held, Tensor) else next(self.module.parameters())
             self.module.sigmas = torch.as_tensor(value, dtype=torch.float32, device=like.device)
-            return
-        if name in SHARED:
-            setattr(self.module, name, value)
         else:
-            super().__setattr__(name, value)
-        # DataParallel's replicas hold no parameters, so they go on following the original module.
-        if name in (*SHARED, "module") and not getattr(self, "_is_replica", False):
-            self._follower = Follower(self.module)
+            setattr(self.module, name, value)
 
-    def forward(self, x: Tensor, labels: Tensor | int) -> Tensor:
+    def train(self, mode: bool = True) -> Self:
+        self.training = self.module.train(mode).training
+        return self
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """With or without the "module." that DataParallel puts on each key."""
+        return self.module.load_state_dict(without_prefixes(state_dict), *args, **kwargs)
+
+    def __repr__(self) -> str:
+        choices = [compiled.choice for compiled in compiled_forms(self.module)]
+        default = choose(resolve_device(None, self.backend), self.backend, self.precision)
+        lines = [str(inspect_module(self.module).architecture), *map(str, choices or [default])]
+        lines += [
+            f"{count:,} fall-backs on {name}" for name, count in fallback_counts(self).items()
+        ]
+        return "\n  ".join(["Accelerated" + ", frozen" * self.frozen, *lines])
+
+    def forward(
+        self, x: Tensor, y: Tensor | int | None = None, *, labels: Tensor | int | None = None
+    ) -> Tensor:
+        """The labels may be named `y`, as in the official networks, or `labels`."""
+        given = labels if y is None else y
+        if given is None:
+            raise TypeError(
+                "the score needs the labels of the noise levels, as its second argument"
+            )
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._score)(x, labels)  # type: ignore[no-any-return]
-        return self._score(x, labels)
+            return torch.compiler.disable(self._score)(x, given)  # type: ignore[no-any-return]
+        return self._score(x, given)
 
     def _score(self, x: Tensor, labels: Tensor | int) -> Tensor:
         if not isinstance(x, Tensor) or x.ndim != 4 or not x.is_floating_point():
@@ -64,48 +103,65 @@ class Accelerated(nn.Module):
             raise ValueError(f"x must be a real floating-point tensor [N, C, H, W], not {found}")
         if _needs_plain_pytorch(x):
             return self.module(x, torch.as_tensor(labels, device=x.device).expand(len(x)))  # type: ignore[no-any-return]
-        engine = self._follower.engine(x.device, self.backend, self.precision)
-        architecture = engine.architecture
-        sigmas = torch.as_tensor(engine.module.sigmas) if architecture.divide_by_sigma else None
+        compiled = self._compiled(x)
+        architecture = compiled.architecture
+        sigmas = torch.as_tensor(self.module.sigmas) if architecture.divide_by_sigma else None
         levels = architecture.norm_levels or (None if sigmas is None else len(sigmas))
         labels = _checked_labels(0 if levels is None else labels, x, levels or 1)
-        if sigmas is not None and sigmas.device != x.device and is_capturing(x):
+        if is_capturing(x) and next(iter(compiled.weights.values())).device != x.device:
             raise RuntimeError(f"move the module to {x.device} before capturing a CUDA graph")
 
         if torch.is_grad_enabled():
-            output = WithGradients.apply(engine, x.clone(), labels, *engine.current_parameters())
+            weights = compiled.weights.values()
+            output = WithGradients.apply(compiled, self.frozen, x.clone(), labels, *weights)
         else:
-            output = evaluate_network(engine, x, labels)
+            output = evaluate_network(compiled, x, labels, self.frozen)
         if sigmas is None:
             return output
         return output / sigmas.to(x.device, torch.float32)[labels].view(-1, 1, 1, 1)
 
+    def _compiled(self, x: Tensor) -> CompiledModule:
+        key = x.device, self.precision or default_precision(x.device)
+        if self.frozen and (compiled := self._lookups.frozen.get(key)):
+            return compiled
+        known = inspect_module(self.module, may_run=not is_capturing(x))
+        compiled = known.compiled_for(self._lookups.choose(x.device, self.backend, key[1]))
+        if self.frozen and not is_capturing(x):  # the promise begins with the first call
+            with running_on(compiled.choice):
+                compiled.refresh()
+            self._lookups.frozen[key] = compiled
+        return compiled
+
 
 def accelerate(
-    model: nn.Module, *, precision: str | None = None, backend: str | None = None
+    model: nn.Module,
+    *,
+    precision: str | None = None,
+    backend: str | None = None,
+    frozen: bool = False,
 ) -> Accelerated:
     """A fast `score(x, labels)` for your own loop, from our model or a live official module.
 
     The module is compared with our network on a probe, and refused if they differ. Each call runs
-    on the device of its `x`.
+    on the device of its `x`, and first looks for changes to the module. `frozen=True` is your
+    promise that there are none after the first call, and skips that check.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes an nn.Module, not {type(model).__name__}; see `load`")
+    check_flags(frozen=frozen)
     if isinstance(model, Accelerated):
         precision, backend = precision or model.precision, backend or model.backend
-        model = model.module
-    return Accelerated(unwrap(model), precision, backend)
+    return Accelerated(unwrap(model), precision, backend, frozen)
 
 
 def fallback_counts(model: nn.Module) -> dict[str, int]:
     """How many image-evaluations of this model ran in a wider precision than the chosen one.
 
     The result is such as `{"fp32": 200}`, and is empty if all went as chosen. It covers every call
-    of `sample` and `accelerate` since the model's layers last changed.
+    of `sample` and `accelerate` since the model's architecture last changed.
     """
-    module = unwrap(model)
-    engines = engines_of(module.module if isinstance(module, Accelerated) else module)
-    return dict(sum((engine.fallback_counts for engine in engines), Counter[str]()))
+    counts = (compiled.fallback_counts for compiled in compiled_forms(unwrap(model)))
+    return dict(sum(counts, Counter[str]()))
 
 
 def _needs_plain_pytorch(x: Tensor) -> bool:

@@ -1,29 +1,21 @@
-"""A bounded cache of objects that own device buffers, each lent to one caller at a time."""
+"""A bounded cache of programs, each lent to one caller at a time."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
 
-from ncsn_fast.backends.interface import Program
+from ncsn_fast.runtime.captured import CapturedProgram, Work
 
 MAX_IDLE = 8
 MAX_IDLE_BYTES = 4 * 2**30
 
 
-class OwnsProgram(Protocol):
-    program: Program
-
-
-Item = TypeVar("Item", bound=OwnsProgram)
-
-
 class Pool:
     def __init__(self) -> None:
-        self.idle: list[tuple[Hashable, Any]] = []  # the most recently used last
+        self.idle: list[tuple[Work, CapturedProgram]] = []  # the most recently used last
         self.lock = threading.Lock()
 
-    def take(self, key: Hashable) -> Any | None:
+    def take(self, key: Work) -> CapturedProgram | None:
         with self.lock:
             for position in reversed(range(len(self.idle))):
                 if self.idle[position][0] == key:
@@ -31,8 +23,8 @@ class Pool:
         return None
 
     @contextmanager
-    def lease(self, key: Hashable, build: Callable[[], Item]) -> Iterator[Item]:
-        """An item that an exception interrupts may still be running, so it is not kept."""
+    def lease(self, key: Work, build: Callable[[], CapturedProgram]) -> Iterator[CapturedProgram]:
+        """A program that an exception interrupts may still be running, so it is not kept."""
         item = self.take(key) or build()
         yield item
         with self.lock:

@@ -1,18 +1,16 @@
 """Run a batch of chains through a schedule, a level at a time."""
 
-import math
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ncsn_fast.backends.failures import explaining_lost_context
-from ncsn_fast.backends.interface import precisions_from
-from ncsn_fast.runtime.engine import plain_mode
+from ncsn_fast.runtime.compiled import running_on
+from ncsn_fast.runtime.precision import PrecisionPolicy, read
 from ncsn_fast.sampling.schedule import Schedule
 from ncsn_fast.sampling.steppers import FusedSteppers, Stepper, Steppers
 
@@ -47,37 +45,30 @@ class Chain:
     def run(
         self, x: Tensor, indices: Tensor, known: Tensor | None, advance: Callable[[int], None]
     ) -> Tensor:
-        """The last state of the chains that start at x. `advance` hears of each step taken."""
+        """The last state of the chains that start at x. `advance` hears how many steps are done."""
         choice, callers_grad = self.steppers.choice, torch.is_grad_enabled()
-        is_network = isinstance(self.steppers, FusedSteppers)
         bound = torch.finfo(torch.float32).max
-        if is_network:
+        if isinstance(self.steppers, FusedSteppers):
             bound = RUNAWAY_FACTOR * (1 + self.schedule.sigmas[0] + x.abs().max().item())
-        # A level that leaves a precision's range is run again in the next, from the same state and
-        # noise. That precision is then passed over until sigma has halved.
-        chosen = choice.precision if is_network else "fp32"
-        retry_below = dict.fromkeys(precisions_from(chosen), math.inf)
-        with explaining_lost_context(choice), plain_mode(choice.device), ExitStack() as leases:
-            steppers: dict[str, Stepper] = {}
+        policy, leased = PrecisionPolicy(self.steppers.precision), dict[str, Stepper]()
+
+        def is_in_range(state: Tensor) -> Tensor:
+            return state.abs().max() <= bound  # false for NaN
+
+        def attempt(x: Tensor, segment: range, precision: str) -> Tensor:
+            """A repeat in a wider precision starts from the same state, and gets the same noise."""
+            if precision not in leased:
+                lease = self.steppers.stepper(len(x), known is not None, precision)
+                leased[precision] = self._ready(leases.enter_context(lease), indices, known)
+            return self._take_steps(leased[precision], x, segment, advance)
+
+        with running_on(choice), ExitStack() as leases:
             x = x.to(choice.device)
             for segment in self.segments:
-                sigma = self.schedule.sigmas[self.schedule.steps[segment[0]].level]
-                for precision in [name for name, limit in retry_below.items() if sigma < limit]:
-                    if precision not in steppers:
-                        lease = self.steppers.stepper(len(x), known is not None, precision)
-                        steppers[precision] = self._ready(
-                            leases.enter_context(lease), indices, known
-                        )
-                    state = self._take_steps(steppers[precision], x, segment, advance)
-                    if _read(state.abs().max()) <= bound:  # false for NaN
-                        break
-                    retry_below[precision] = sigma / 2
-                    advance(-len(segment))
-                else:
+                x, precision = policy.run(x, partial(attempt, x, segment), is_in_range)
+                if read(is_in_range(x)) != [True]:
                     raise FloatingPointError(self._divergence(segment))
-                if precision != chosen:
-                    self.steppers.count_fallback(precision, len(x) * len(segment))
-                x = state
+                self.steppers.count_fallback(precision, len(x) * len(segment))
                 if self.callback:
                     with torch.set_grad_enabled(callers_grad):
                         changed = self._call_back(self.callback, x.clone(), segment[0], indices)
@@ -98,7 +89,7 @@ class Chain:
         for number in segment:
             stepper.state.row.copy_(self.rows[number])
             stepper.replay()
-            advance(1)
+            advance(number + 1)
         return stepper.state.x.clone()
 
     def _call_back(self, callback: Callback, x: Tensor, number: int, indices: Tensor) -> Tensor:
@@ -122,12 +113,3 @@ class Chain:
             f"the chain diverged at level {level} (sigma {self.schedule.sigmas[level]:.4g}): "
             "try a smaller step_size"
         )
-
-
-def _read(scalar: Tensor) -> float:
-    """Waits for a GPU in Python, where Ctrl-C can get through."""
-    if scalar.is_cuda:
-        done = torch.cuda.current_stream().record_event()
-        while not done.query():
-            time.sleep(0)
-    return scalar.item()

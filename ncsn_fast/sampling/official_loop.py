@@ -9,7 +9,7 @@ from ncsn_fast.models.live import looks_like_ncsn
 from ncsn_fast.models.model import Score
 from ncsn_fast.models.settings import Ladder
 from ncsn_fast.runtime.accelerated import Accelerated, accelerate
-from ncsn_fast.runtime.engine import adopt
+from ncsn_fast.runtime.registry import inspect_module
 
 
 @torch.no_grad()
@@ -27,12 +27,10 @@ def anneal_Langevin_dynamics(
 
     An NCSN or NCSNv2 module is accelerated. Any other `scorenet(x, labels)` is called as it is.
     """
-    if looks_like_ncsn(scorenet) and not isinstance(scorenet, Accelerated):
-        assert isinstance(scorenet, nn.Module)
-        scorenet = accelerate(scorenet)
     ladder = [float(sigma) for sigma in sigmas]
-    if isinstance(scorenet, Accelerated):
-        scorenet = _as_score(scorenet, ladder)
+    if looks_like_ncsn(scorenet):
+        assert isinstance(scorenet, nn.Module)
+        scorenet = _as_score(accelerate(scorenet, frozen=True), ladder)  # no user code runs below
     x, states = x_mod, []
     for level, sigma in enumerate(ladder):
         labels = torch.full((len(x),), level, device=x.device)
@@ -59,7 +57,7 @@ def anneal_Langevin_dynamics(
 
 def _as_score(network: Accelerated, ladder: list[float]) -> Score:
     """Divides by sigma for a fork that leaves that to its sampler."""
-    architecture = adopt(network.module).architecture
+    architecture = inspect_module(network.module).architecture
     if architecture.divide_by_sigma or not architecture.chain_divides(len(ladder)):
         return network
     return lambda x, labels: network(x, labels) / x.new_tensor(ladder)[labels].view(-1, 1, 1, 1)

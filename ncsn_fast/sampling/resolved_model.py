@@ -14,7 +14,7 @@ from ncsn_fast.models.live import looks_like_ncsn, unwrap
 from ncsn_fast.models.model import Score
 from ncsn_fast.models.settings import SamplingSettings
 from ncsn_fast.runtime.accelerated import Accelerated
-from ncsn_fast.runtime.engine import adopt
+from ncsn_fast.runtime.registry import inspect_module
 
 Model = Score | str | Path
 
@@ -42,14 +42,14 @@ def resolve_model(model: Model | ResolvedModel) -> ResolvedModel:
         )
     asked: dict[str, Any] = {}
     if isinstance(model, Accelerated):
-        model, asked = model.module, {"precision": model.precision, "backend": model.backend}
+        asked = {"precision": model.precision, "backend": model.backend}
     weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
     device = None if weight is None else weight.device
     if not looks_like_ncsn(model):
         return ResolvedModel(model, sigmas=getattr(model, "sigmas", None), device=device)
     assert isinstance(model, nn.Module)
     module = unwrap(model)
-    known = describe_module(module, adopt(module).architecture)
+    known = describe_module(module, inspect_module(module).architecture)
     return ResolvedModel(
         module,
         known.architecture,

@@ -92,6 +92,7 @@ class Sampler:
         if architecture:
             architecture.check_levels(len(ladder))
         self.shape = as_shape(shape, architecture.channels if architecture else None)
+        ladder_device = ladder.device if isinstance(ladder, Tensor) else "cpu"
         ladder, own = as_ladder(ladder), resolved.sigmas
         if architecture and own is not None and step_size is None:
             step_size = step_size_for_new_ladder(settings, own, ladder, architecture.conditional)
@@ -123,7 +124,7 @@ class Sampler:
         backend = backend or resolved.backend
         device = device or resolved.device
         if device is None and architecture is None:
-            device = ladder.device if isinstance(ladder, Tensor) else "cpu"
+            device = ladder_device
         self.asked_precision = precision or resolved.precision
         self.choice = choose(resolve_device(device, backend), backend, self.asked_precision)
         self.steppers: Steppers
@@ -188,10 +189,9 @@ class Sampler:
                 sigma = self.schedule.sigmas[self.schedule.steps[0].level]
                 z = philox.normal(self.key, chosen, 0, x[0].numel()).reshape(x.shape)
                 x = torch.where(imposed.isnan(), x, imposed + sigma * z.to(x))
-            bar.update(part.start - bar.n)
 
-            def advance(taken: int) -> None:
-                bar.update(min(taken * len(x) / steps, count - bar.n))
+            def advance(done: int) -> None:
+                bar.update(min(part.start + done * len(x) / steps, count) - bar.n)
 
             with showing_setup(progress):
                 x = chain.run(x, chosen, imposed, advance)

@@ -4,18 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import nn
 
 from ncsn_fast.backends.choice import Choice
 from ncsn_fast.backends.failures import after_failure
-from ncsn_fast.backends.interface import Action, Backend, ChainState
+from ncsn_fast.backends.interface import Action, ChainState
 from ncsn_fast.backends.self_test import check_update_alone
-from ncsn_fast.compiler.operations import Plan
 from ncsn_fast.models.model import Score
-from ncsn_fast.runtime.engine import adopt, plain_mode
+from ncsn_fast.runtime.captured import Work
+from ncsn_fast.runtime.compiled import running_on
+from ncsn_fast.runtime.registry import inspect_module
 
 FUNCTION_CHUNK_ELEMENTS = 2**18
 
@@ -32,6 +32,7 @@ class Steppers(ABC):
     """Lends steppers for one score on one device."""
 
     chunk_size: int
+    precision = "fp32"  # the first to try
     divide_by_sigma = False  # whether the output has still to be divided
 
     @property
@@ -46,54 +47,40 @@ class Steppers(ABC):
     def free_memory(self) -> None:  # noqa: B027
         """Drop whatever is cached."""
 
-    def count_fallback(self, precision: str, images: int) -> None:  # noqa: B027
-        """Note evaluations that ran in a wider precision than the chosen one."""
-
-
-class FusedStepper(Stepper):
-    """Owns a program, the chain's state and the graph that replays both."""
-
-    def __init__(self, backend: Backend, plan: Plan, batch: int, masked: bool) -> None:
-        self.program = program = backend.program(plan, batch)
-        state = ChainState.blank(program.x, masked)
-        label = state.row[0]
-
-        def step() -> None:
-            program.labels.copy_(label)
-            program.run()
-            backend.langevin(state, program.output)
-
-        super().__init__(state, backend.capture(step))
+    def count_fallback(self, precision: str, evaluations: int) -> None:  # noqa: B027
+        """Count evaluations that ran in this precision, if it is not the chosen one."""
 
 
 class FusedSteppers(Steppers):
-    """NCSN or NCSNv2 on the fused engine."""
+    """NCSN or NCSNv2, with the network and the update in one program."""
 
     def __init__(
         self, module: nn.Module, choice: Choice, shape: tuple[int, ...], divide_by_sigma: bool
     ) -> None:
-        self.module = module  # the engine holds its module weakly
-        self.engine = engine = adopt(module).engine(module, choice)
-        self.plan = engine.plan(shape)
-        self.divide_by_sigma = divide_by_sigma
-        with plain_mode(choice.device):
-            engine.refresh(thorough=True)
-            self.chunk_size = engine.backend(self.plan, choice.precision).chunk_size(self.plan)
+        self.shape, self.divide_by_sigma = shape, divide_by_sigma
+        self.compiled = compiled = inspect_module(module).compiled_for(choice)
+        self.precision = choice.precision
+        plan = compiled.plan(shape)
+        with running_on(choice):
+            compiled.refresh()
+            self.chunk_size = compiled.chunk_size(plan)
 
     @property
     def choice(self) -> Choice:
-        return self.engine.choice
+        return self.compiled.choice
 
-    def stepper(self, batch: int, masked: bool, precision: str) -> AbstractContextManager[Stepper]:
-        make = partial(FusedStepper, plan=self.plan, batch=batch, masked=masked)
-        key = (FusedStepper, batch, *self.plan.input, masked, precision)
-        return self.engine.pool.lease(key, lambda: self.engine.build(self.plan, precision, make))
+    @contextmanager
+    def stepper(self, batch: int, masked: bool, precision: str) -> Iterator[Stepper]:
+        work = Work((batch, *self.shape), precision, updates=True, masked=masked)
+        with self.compiled.lease(work) as captured:
+            assert captured.state is not None
+            yield Stepper(captured.state, captured.replay)
 
     def free_memory(self) -> None:
-        self.engine.pool.clear()
+        self.compiled.pool.clear()
 
-    def count_fallback(self, precision: str, images: int) -> None:
-        self.engine.count_fallback(precision, images)
+    def count_fallback(self, precision: str, evaluations: int) -> None:
+        self.compiled.count_fallback(precision, evaluations)
 
 
 class FunctionSteppers(Steppers):

@@ -28,7 +28,7 @@ def _backend(model: ScoreNetwork) -> str | None:
 @torch.no_grad()
 def held_out_losses(model: ScoreNetwork, x: Tensor) -> list[float]:
     """A value's share of the denoising loss at each level: 0.5 for a score of zero."""
-    sigmas, score = model.sigmas, accelerate(model, backend=_backend(model))
+    sigmas, score = model.sigmas, accelerate(model, backend=_backend(model), frozen=True)
     assert sigmas is not None
     x = x[: max(1, HELD_OUT_EVALUATIONS // len(sigmas))].to(sigmas.device)
     noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)

@@ -10,6 +10,7 @@ from ncsn_fast.backends.gpu.launches import launches_for, run_all
 from ncsn_fast.checkpoint.load import circular_convs
 from ncsn_fast.models.architecture import Architecture
 from ncsn_kernels.affine import affine
+from ncsn_kernels.hash import hash_blocks
 from ncsn_kernels.langevin import langevin
 from ncsn_kernels.statistics import new_statistics
 from tests.gpu_kernels.offline import CARDS, MachineCode, compiling_for, meta_binding
@@ -18,6 +19,7 @@ KERNELS = {
     "affine",
     "conv",
     "epilogue",
+    "hash",
     "ingest",
     "langevin",
     "merge",
@@ -78,6 +80,8 @@ def check(card):
             output.new_empty(250, 2, 128),
         )
         row, indices = output.new_empty(6), output.new_empty(250, dtype=torch.int64)
+        for word_bytes in (2, 4):
+            hash_blocks(indices.view(-1, 2), word_bytes, row.new_empty(4096).int(), indices)
         for known in (None, output):
             langevin(output, output, known, row, indices, indices[:1])
 

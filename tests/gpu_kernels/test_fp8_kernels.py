@@ -9,7 +9,7 @@ from ncsn_fast.backends.gpu.backend import TritonBackend
 from ncsn_fast.backends.portable import TorchBackend
 from ncsn_fast.compiler.fuse import make_plan
 from ncsn_fast.compiler.operations import Conv, Plan, Value
-from ncsn_fast.runtime.engine import adopt
+from ncsn_fast.models.live import read_architecture
 from tests.goldens import error
 from tests.gpu_kernels.rig import CANDIDATES, CARD, evaluate, force, suited, trials, weights_of
 from tests.helpers import GPU_OR_CPU as DEVICE
@@ -76,7 +76,7 @@ def test_it_is_as_the_torch_back_end_defines_it(candidate, channels, monkeypatch
 @pytest.mark.parametrize("name", ["res2.1.conv1", "refine2.output_convs.1_1_conv"])
 def test_from_fp8_to_fp8_on_operands_that_torch_rounded(name):
     model = tiny(width=24, conditional=name.startswith("res"))
-    plan, weights = make_plan(adopt(model).architecture, 10, 6), dict(model.named_parameters())
+    plan, weights = make_plan(read_architecture(model), 10, 6), dict(model.named_parameters())
     (trial,) = trials(plan, weights, "fp8", [name]).values()
     assert trial.bound.convolution.source.dtype == trial.bound.next_prologue.prepared.dtype == E4M3
     assert all(map(trial.is_right, {suited(candidate, trial.bound) for candidate in CANDIDATES}))

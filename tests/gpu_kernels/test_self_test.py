@@ -9,7 +9,7 @@ import ncsn_fast
 from ncsn_fast.backends.gpu.backend import TritonBackend
 from ncsn_fast.backends.gpu.candidates import SMALL
 from ncsn_fast.backends.self_test import WrongResult, build_and_test
-from ncsn_fast.sampling.steppers import FusedStepper
+from ncsn_fast.runtime.captured import CapturedProgram, Work
 from tests.gpu_kernels.faults import FAULTS, plant
 from tests.gpu_kernels.rig import every_operation, force
 from tests.helpers import GPU_OR_CPU as DEVICE
@@ -29,7 +29,12 @@ def build(first_bias=0.0):
     backend = TritonBackend(DEVICE, "fp16")
     backend.load(plan, weights)
     return build_and_test(
-        partial(FusedStepper, plan=plan, batch=1, masked=True), backend, plan, weights
+        partial(
+            CapturedProgram, plan=plan, work=Work((1, 3, 5, 4), "fp16", updates=True, masked=True)
+        ),
+        backend,
+        plan,
+        weights,
     )
 
 

@@ -1,5 +1,8 @@
 """Each Triton kernel in torch, from its launch's arguments: the interpreter would take hours."""
 
+import ctypes
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -127,3 +130,10 @@ def fused_conv(convolution, finishing, affine, activates, product):
             conv_kernel(**arguments | {"source": x, "table": None})
 
     current_stream().submit(work, product)
+
+
+def hash_kernel(blocks, multipliers, target, WORD_BYTES, **_):
+    word = np.dtype(f"i{WORD_BYTES}")
+    for block, (address, count) in enumerate(blocks.tolist()):
+        words = np.frombuffer(ctypes.string_at(address, count * WORD_BYTES), word)
+        target[block] = int(words.astype(np.int64) @ multipliers[:count].numpy())

@@ -23,7 +23,7 @@ CROSS_DEVICE = {
 READ_BY_HOST = {aten._local_scalar_dense, aten.equal, aten.nonzero, aten.allclose, aten.item}
 # In inference mode these arrive whole, and not as the views and copies that they are made of.
 VIEWS_THAT_MAY_COPY = {aten.to, aten.contiguous, aten.reshape, aten.flatten}
-NO_WORK = {aten.lift_fresh, aten._has_compatible_shallow_copy_type}
+NO_WORK = {aten.lift_fresh, aten.is_set_to, aten._has_compatible_shallow_copy_type}
 INHERIT = object()
 
 

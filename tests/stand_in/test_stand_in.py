@@ -21,7 +21,8 @@ def test_the_scenarios():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["on_a_gpu", "accelerate", "editing", "fp8", "fp16_range", "noise", "gpu_check"]
+    "name",
+    ["on_a_gpu", "accelerate", "changes", "editing", "fp8", "fp16_range", "noise", "gpu_check"],
 )
 def test_what_the_gpu_check_will_run(name):
     too_large = "full_chunk or large_inputs"

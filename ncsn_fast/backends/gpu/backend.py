@@ -11,8 +11,10 @@ from ncsn_fast.backends.gpu.candidates import Card
 from ncsn_fast.backends.gpu.graphs import Graph
 from ncsn_fast.backends.gpu.launches import run_all
 from ncsn_fast.backends.gpu.tuning import tune
+from ncsn_fast.backends.hashing import HashKernel
 from ncsn_fast.backends.interface import Action, Backend, ChainState, Layer
 from ncsn_fast.compiler.operations import Conv, Plan
+from ncsn_kernels.hash import hash_blocks
 from ncsn_kernels.langevin import langevin
 
 CHUNK_ELEMENTS_A_MULTIPROCESSOR = 2**18  # of the largest map: two CIFAR-10 images
@@ -55,6 +57,10 @@ class TritonBackend(Backend):
     @staticmethod
     def langevin(state: ChainState, output: Tensor) -> None:
         langevin(state.x, output, state.known, state.row, state.indices, state.seed)
+
+    @classmethod
+    def hash_kernel(cls) -> HashKernel:
+        return hash_blocks
 
     def capture(self, action: Action) -> Action:
         return Graph(action, self.device) if self.device.type == "cuda" else action

@@ -1,0 +1,58 @@
+"""Chooses each piece of work's precision, and repeats the work in a wider one if it overflows."""
+
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ncsn_fast.backends.interface import precisions_from
+
+# In an image whose mean is this many deviations, fp16's rounding would be much of the signal.
+FLAT_RATIO = 256
+
+
+class PrecisionPolicy:
+    """A precision that overflowed is passed over until the input's peak has halved."""
+
+    def __init__(self, chosen: str) -> None:
+        self.chosen = self.last = chosen
+        self.retry_below: dict[str, float] = {}
+
+    def run(
+        self, x: Tensor, attempt: Callable[[str], Tensor], is_in_range: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, str]:
+        """The result of `attempt(precision)` on images x, and the precision that gave it."""
+        *narrow, widest = precisions_from(self.chosen)
+        for precision in narrow if len(x) else ():
+            if precision in self.retry_below and _peak(x) >= self.retry_below[precision]:
+                continue
+            result = attempt(precision)
+            in_range, is_flat = read(torch.stack([is_in_range(result), _is_flat(x)]))
+            if is_flat:
+                break
+            if in_range or not x.isfinite().all():  # no precision would mend such an input
+                self.retry_below.pop(precision, None)
+                self.last = precision
+                return result, precision
+            self.retry_below[precision] = _peak(x) / 2
+        self.last = widest if len(x) else self.chosen
+        return attempt(widest), widest
+
+
+def _peak(x: Tensor) -> float:
+    return x.abs().max().item()
+
+
+def _is_flat(x: Tensor) -> Tensor:
+    deviation, mean = torch.std_mean(x.float(), (2, 3))
+    return (mean.abs().amax(1) > FLAT_RATIO * deviation.amax(1)).any()
+
+
+def read(flags: Tensor) -> list[bool]:
+    """Waits for a GPU in Python, where Ctrl-C can get through."""
+    if flags.is_cuda:
+        done = torch.cuda.current_stream().record_event()
+        while not done.query():
+            time.sleep(0)
+    return flags.reshape(-1).tolist()
