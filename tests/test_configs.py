@@ -76,3 +76,13 @@ def test_a_nearby_config_applies_only_to_weights_with_its_ladder(tmp_path, relea
     assert (model.sampling.shape, model.sampling.step_size) == (None, 6.2e-6)
     shutil.copy(DATA / "checkpoints/ncsnv2_no_ema/checkpoint.pth", tmp_path)
     assert ncsn_fast.load(tmp_path).origins["step_size"] == "from cifar10.yml"
+
+
+def test_a_stub_inside_the_checkpoint_does_not_hide_the_config_beside_it(tmp_path):
+    torch.save(
+        {"model": tiny().state_dict(), "args": {"data": {"image_size": 9}}}, tmp_path / "a.pt"
+    )
+    assert ncsn_fast.load(tmp_path).sampling.shape == (1, 9, 9)
+    (tmp_path / "config.yml").write_text("data: {rescaled: true}\nmodel: {nonlinearity: SiLU}")
+    model = ncsn_fast.load(tmp_path)
+    assert (model.rescaled, type(model.act)) == (True, torch.nn.SiLU)

@@ -29,6 +29,8 @@ def test_one_picture_saved_in_every_way(tmp_path):
     picture.convert("RGB").save(nested / "colour.JPG", quality=100)
     picture.convert("CMYK").save(nested / "print.jpeg", quality=100)
     picture.convert("P").save(tmp_path / "palette.png")
+    picture.save(tmp_path / "still.gif")
+    picture.save(tmp_path / "film.gif", save_all=True, append_images=[ImageOps.invert(picture)])
     picture.convert("RGBA").save(tmp_path / "opaque.webp", lossless=True)
     picture.rotate(90, expand=True).save(tmp_path / "turned.png", exif=sideways)
     picture.resize((32, 24)).save(tmp_path / "large.png")
@@ -38,7 +40,7 @@ def test_one_picture_saved_in_every_way(tmp_path):
     )
     for stray in ("notes.txt", ".DS_Store", "._grey.PNG", "Thumbs.db"):
         (tmp_path / stray).write_text("no picture")
-    expected = torch.tensor(GREY / 255).float().expand(9, 3, 12, 16)
+    expected = torch.tensor(GREY / 255).float().expand(10, 3, 12, 16)
     torch.testing.assert_close(everything(tmp_path), expected, atol=3 / 255, rtol=0)
 
 
@@ -221,7 +223,7 @@ def test_a_folder_of_arrays(tmp_path, pieces, layout):
     if layout:
         with pytest.raises(ValueError, match="one image or a stack"):
             open_images(tmp_path)
-        np.save(tmp_path / "masks.npy", STACK)
+        np.save(tmp_path / "test.npy", STACK)
         with pytest.raises(ValueError, match="several arrays"):
             open_images(tmp_path, layout=layout)
 
@@ -233,8 +235,14 @@ def test_what_torch_users_have(tmp_path):
     for data in (tmp_path / "half.pt", EXPECTED.bfloat16(), list(EXPECTED.bfloat16())):
         assert torch.equal(everything(data), EXPECTED.bfloat16().float())
     assert torch.equal(everything(DataLoader(EXPECTED, 4, shuffle=True)), EXPECTED)
-    split = DataLoader(EXPECTED, sampler=SubsetRandomSampler([1, 4]))
-    assert torch.equal(everything(split), EXPECTED[[1, 4]])
+    for split in (
+        {"sampler": SubsetRandomSampler([1, 4])},
+        {"sampler": [4, 1]},
+        {"batch_sampler": [[1], [4]]},
+    ):
+        assert torch.equal(everything(DataLoader(EXPECTED, **split)), EXPECTED[[1, 4]])
+    with pytest.raises(ValueError, match="collate_fn"):
+        open_images(DataLoader(EXPECTED, collate_fn=lambda items: 2 * torch.stack(items)))
     with pytest.raises(TypeError, match="generator; pass a path"):
         open_images(image for image in EXPECTED)
 
@@ -244,3 +252,26 @@ def test_a_complex_channel_is_two_real_ones():
     found = everything(values.conj())
     assert torch.equal(found[:, 0::2], values.real.float())
     assert torch.equal(found[:, 1::2], -values.imag.float())
+
+
+def test_slices_saved_with_other_arrays(tmp_path):
+    for number, pixels in enumerate(STACK):
+        stored = pixels if number % 2 else pixels[None]
+        np.savez(tmp_path / f"{number}.npz", image=stored, coils=STACK[:4], label=number)
+    assert torch.equal(everything(tmp_path), EXPECTED)
+    np.savez(tmp_path / "6.npz", pixels=STACK[0], coils=STACK[:4])
+    with pytest.raises(ValueError, match=r"6\.npz: it holds pixels, coils"):
+        open_images(tmp_path)
+    (tmp_path / "6.npz").unlink()
+    for number in range(2):
+        np.save(tmp_path / f"mask_{number}.npy", STACK[0])
+    with pytest.raises(ValueError, match=r"mask_0\.npy.*annotation"):
+        open_images(tmp_path)
+
+
+def test_one_colour_image_is_not_taken_for_a_stack():
+    colour = STACK[:3].transpose(1, 2, 0)
+    with pytest.raises(ValueError, match="one colour image"):
+        open_images(colour)
+    assert torch.equal(everything(colour, layout="nhwc")[0], EXPECTED[:3, 0])
+    assert open_images(colour, layout="nhw").shape == (1, 10, 3)

@@ -45,6 +45,7 @@ def test_images_are_read_in_the_models_units():
     model, stored = tiny(), torch.randint(256, (2, 1, 8, 8), dtype=torch.uint8)
     mask = torch.arange(8) < 4
     assert torch.equal(ncsn_fast.inpaint(model, stored, mask)[..., :4], stored[..., :4] / 255)
+    assert ncsn_fast.inpaint(model, stored[:, 0], mask).shape == stored.shape
     model.sampling = replace(model.sampling, data_range=(0.0, 255.0))
     assert torch.equal(ncsn_fast.inpaint(model, stored, mask)[..., :4], stored[..., :4].float())
     for other in (stored / 255, stored * 16.0):

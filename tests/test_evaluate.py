@@ -82,6 +82,10 @@ def test_the_two_sides_share_a_scale_or_are_refused():
     for same in (stored.astype(np.int64), stored.astype(np.float32), stored / 255):
         for sides in ((same, stored), (stored, same)):
             assert abs(ncsn_fast.evaluate(*sides, features=pixels)["frechet_distance"]) < 1e-3
+    with pytest.raises(ValueError, match="same range"):
+        ncsn_fast.evaluate(stored / 127.5 - 1, stored, features=pixels)
+    with pytest.raises(ValueError, match="same range"):
+        ncsn_fast.evaluate(stored / 250 - 0.01, stored / 127.5 - 1, features=pixels)
     for other in (stored / 127.5 - 1, stored * 1.0, stored / 255e3):
         with pytest.raises(ValueError, match="same range"):
             ncsn_fast.evaluate(stored / 255, other, features=pixels)

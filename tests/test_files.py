@@ -348,3 +348,14 @@ def test_the_export_names_its_ladder_rightly_or_refuses(tmp_path):
     model.sigmas = torch.linspace(5, 0.01, 4)
     ncsn_fast.save(model, tmp_path / "checkpoint.pth")
     assert yaml.safe_load((tmp_path / "config.yml").read_text())["model"]["sigma_dist"] == "uniform"
+
+
+def test_a_second_export_updates_the_step_and_spares_edits(tmp_path):
+    config = tmp_path / "config.yml"
+    for step in (1, 2):
+        ncsn_fast.save(tiny(), tmp_path / f"checkpoint_{step}.pth")
+    edit(config, "ckpt_id: 2", "ckpt_id: 2  # the best")
+    edit(config, "batch_size: 100", "batch_size: 7")
+    before = config.read_text()
+    ncsn_fast.save(tiny(), tmp_path / "checkpoint_3.pth")
+    assert config.read_text() == before

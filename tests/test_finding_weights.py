@@ -11,6 +11,7 @@ import types
 import pytest
 import safetensors.torch
 import torch
+from torch.nn.utils import parameters_to_vector
 from torch.optim.swa_utils import AveragedModel
 
 import ncsn_fast
@@ -50,13 +51,21 @@ STATE, NAMED, ONE = RAW.state_dict(), dict(AVERAGE.named_parameters()), torch.te
 LAYOUTS = {
     **{
         name: {"state_dict": STATE, name: NAMED}
-        for name in ("ema_state_dict", "state_dict_ema", "model_ema", "ema_model", "modelEMA")
+        for name in (
+            "ema_state_dict",
+            "state_dict_ema",
+            "model_ema",
+            "ema_model",
+            "current_ema",
+            "modelEMA",
+        )
     },
     "score_sde": {"model": STATE, "ema": {"decay": 0.9, "shadow_params": list(NAMED.values())}},
     "torch_ema": {
         "ema": {"shadow_params": list(NAMED.values()), "collected_params": list(RAW.parameters())},
         "net": STATE,
     },
+    "NumPy arrays": {"model": STATE, "ema": {k: v.detach().numpy() for k, v in NAMED.items()}},
     "a longer list": [STATE, {}, 0, 0, {"scale": 1.0}, NAMED],
     "AveragedModel": {"model": STATE, "ema": AveragedModel(AVERAGE).state_dict()},
     "ema-pytorch": {
@@ -98,8 +107,9 @@ def test_two_sets_that_nothing_tells_apart_are_asked_about(load):
     assert is_the_same(load({"model": STATE, "best": RAW.state_dict()}), RAW)
 
 
-def test_an_average_that_does_not_fit_is_not_passed_over(load):
-    stored = {"model": STATE, "ema": {"shadow_params": list(NAMED.values())[1:]}}
+@pytest.mark.parametrize("shadow", [list(NAMED.values())[1:], parameters_to_vector(NAMED.values())])
+def test_an_average_that_does_not_fit_is_not_passed_over(load, shadow):
+    stored = {"model": STATE, "ema": {"shadow_params": shadow}}
     with pytest.raises(ValueError, match=r"ema\.shadow_params.*ema=False"):
         load(stored)
     assert is_the_same(load(stored, ema=False), RAW)
@@ -144,3 +154,9 @@ def test_other_objects_neither_block_the_file_nor_run(load, zipped, tmp_path):
     assert is_the_same(model, RAW)
     assert model.sampling.shape == (1, 12, 12)
     assert not (tmp_path / "marker").exists()
+
+
+def test_a_later_pickle_protocol_is_named(tmp_path):
+    torch.save(STATE, tmp_path / "a.pt", pickle_protocol=4)
+    with pytest.raises(ValueError, match="protocol 4"):
+        ncsn_fast.load(tmp_path)

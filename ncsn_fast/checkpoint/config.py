@@ -29,6 +29,10 @@ def _text(value: object) -> str:
     return str(value)
 
 
+def _activation(value: object) -> str:
+    return _word(value).replace("silu", "swish")
+
+
 def _flag(value: object) -> bool:
     return {"true": True, "1": True, "false": False, "0": False}[_word(value)]
 
@@ -63,7 +67,7 @@ FIELDS: dict[str, Callable[[Any], Any]] = {
     "model.sigma_end": _positive,
     "model.num_classes": _count,
     "model.sigma_dist": _word,
-    "model.nonlinearity": _word,
+    "model.nonlinearity": _activation,
     "model.normalization": _text,
     "model.ema": _flag,
     "sampling.n_steps_each": _count,
@@ -73,9 +77,13 @@ FIELDS: dict[str, Callable[[Any], Any]] = {
 }
 # What forks call some of those fields.
 SYNONYMS = {"data.centered": "data.rescaled", "sampling.nsigma": "sampling.n_steps_each"}
+NCSN_ONLY = (
+    *("model.sigma_begin", "data.logit_transform", "data.rescaled"),
+    *("sampling.n_steps_each", "sampling.nsigma", "sampling.step_lr"),
+)
 EXPECTED: dict[object, str] = {
     _flag: "true or false",
-    _word: "a name",
+    _activation: "a name",
     _text: "a name",
     _positive: "a positive number",
     _count: "a positive whole number",
@@ -110,6 +118,12 @@ def read_config(source: object, name: str, skipped: Collection[str] = ()) -> dic
     return fields
 
 
+def is_ncsn_config(value: object) -> bool:
+    """Whether an object sets a field that only an NCSN config has."""
+    top = _look_up(value, "langevin_config") or value
+    return any(_look_up(top, key) is not None for key in NCSN_ONLY)
+
+
 def is_config(value: object) -> bool:
     """Whether an object sets any of the FIELDS."""
     top = _look_up(value, "langevin_config") or value
@@ -122,7 +136,7 @@ def config_inside(stored: object) -> object:
         return None
     items = [stored.get("config"), *stored.values()]
     inner = (item for outer in items if isinstance(outer, Mapping) for item in outer.values())
-    return next(filter(is_config, [*items, *inner]), None)
+    return max(filter(is_config, [*items, *inner]), key=is_ncsn_config, default=None)
 
 
 def _look_up(config: object, dotted: str) -> Any:

@@ -94,7 +94,7 @@ def fits_ladder(description: Description, config: Mapping[str, Any]) -> bool:
 
 def refuse_lidar_fork(config: Mapping[str, Any], name: str) -> None:
     """Its weights look like the stock network's, but were trained with circular padding."""
-    is_lidar = re.search("lidar|kitti|nuscenes", config.get("data.dataset", ""))
+    is_lidar = re.search("lidar|kitti(?!es)|nuscenes", config.get("data.dataset", ""))
     if is_lidar or "data.image_width" in config:
         raise ValueError(
             f"{name} has the {'data.dataset' if is_lidar else 'data.image_width'} of a LiDAR fork, "

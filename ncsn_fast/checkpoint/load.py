@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ncsn_fast.arguments import check_flags
-from ncsn_fast.checkpoint.config import ConfigSource, config_inside, read_config
+from ncsn_fast.checkpoint.config import ConfigSource, config_inside, is_ncsn_config, read_config
 from ncsn_fast.checkpoint.infer import (
     Description,
     apply_config,
@@ -72,8 +72,9 @@ def load(
     replaced = {"data.image_size": shape, "model.nonlinearity": activation}
     skipped = [field for field, option in replaced.items() if option is not None]
     if config is None and header is None:
-        fits = partial(fits_ladder, description)
-        config = config_inside(stored) or find_config(path, fits, skipped)  # type: ignore[assignment]
+        config = config_inside(stored)  # type: ignore[assignment]
+        if not is_ncsn_config(config):
+            config = find_config(path, partial(fits_ladder, description), skipped) or config
     config_name = Path(config).name if isinstance(config, str | Path) else "the config"
     fields = read_config(config, config_name, skipped) if config else {}
     if padding is None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from ncsn_fast.checkpoint.config import is_config, read_config
+from ncsn_fast.checkpoint.config import NCSN_ONLY, is_ncsn_config, read_config
 from ncsn_fast.checkpoint.yaml_file import read_head, read_yaml
 
 BUNDLED = Path(__file__).parents[1] / "models"
@@ -13,7 +13,7 @@ RUN_MODEL = "model.safetensors"
 CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors")
 CONFIG_SUFFIXES = (".yml", ".yaml")
 # A YAML file with none of these keys belongs to some other program.
-NCSN_KEYS = re.compile(rb"sigma_begin|n_steps_each|step_lr|nsigma|logit_transform|rescaled")
+NCSN_KEYS = re.compile("|".join(key.partition(".")[2] for key in NCSN_ONLY).encode())
 
 
 def find_checkpoint(source: str | Path) -> Path:
@@ -55,7 +55,7 @@ def find_config(
     fitting = []
     for file in files:
         text = read_head(file).replace(b"\0", b"")  # which makes ASCII of UTF-16
-        if not NCSN_KEYS.search(text) or not is_config(content := read_yaml(file)):
+        if not NCSN_KEYS.search(text) or not is_ncsn_config(content := read_yaml(file)):
             continue
         if fits(read_config(content, file.name, skipped)):
             if file.name == "config.yml":

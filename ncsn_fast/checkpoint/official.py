@@ -17,6 +17,7 @@ from ncsn_fast.files import atomic_write
 from ncsn_fast.models.settings import geometric_ladder, same_ladder, uniform_ladder
 
 SIGNATURE = b"# Written by ncsn_fast\n"
+STEP_LINE = re.compile(rb"ckpt_id: .*")
 # NCSNv2's runner picks the network's class by the data set's name.
 DATASETS = {"base": "CIFAR10", "deeper": "LSUN", "deepest": "FFHQ"}
 # The runners read these too. They are the published values, and do not change the samples.
@@ -80,8 +81,11 @@ def write_official(path: Path, description: Description, weights: Mapping[str, T
     stored: list[object] = [{f"module.{name}": value for name, value in state.items()}, optimizer]
     if not conditional:
         stored += [0, 0, plain]  # epoch, step, EMA weights
-    with atomic_write(config_path) as file:
-        file.write(text)
+    # A config that differs in more than its step has been edited, and stays as it is.
+    held = config_path.read_bytes() if config_path.exists() else text
+    if STEP_LINE.sub(b"", held) == STEP_LINE.sub(b"", text):
+        with atomic_write(config_path) as file:
+            file.write(text)
     with atomic_write(path) as file:
         torch.save(stored, file)
 

@@ -53,6 +53,11 @@ def read_torch_file(path: Path) -> Any:
         except MemoryError:
             raise
         except Exception as error:  # torch raises a dozen types on damaged files
+            if "Unsupported operand 149" in str(error):  # the frame that protocol 4 begins with
+                raise ValueError(
+                    f"{path} is in pickle protocol 4 or 5, which torch reads only by running its "
+                    "code: save it again with torch.save's default protocol"
+                ) from None
             if not _add_stand_in(stand_ins, str(error), path):
                 raise ValueError(
                     f"{path} is truncated, damaged or not a PyTorch checkpoint"
@@ -61,11 +66,13 @@ def read_torch_file(path: Path) -> Any:
 
 
 def named_tensors(stored: object) -> dict[str, Tensor]:
-    """Every tensor inside the containers and objects, by its path, such as "ema.shadow.0"."""
+    """Every array inside the containers and objects, by its path, such as "ema.shadow.0"."""
     found: dict[str, Tensor] = {}
     seen: set[int] = set()
 
     def visit(value: object, path: tuple[str, ...]) -> None:
+        if isinstance(value, np.ndarray) and value.dtype.kind in "buifc":
+            value = torch.tensor(value.astype(value.dtype.newbyteorder("=")))
         if isinstance(value, Tensor):
             found[".".join(part for part in path if part not in MODULE_SLOTS)] = value
         elif id(value) not in seen and len(path) < MOST_NESTING:

@@ -13,9 +13,11 @@ from ncsn_fast.models.recognise import recognise
 Weights = dict[str, Tensor]
 
 FIRST_WEIGHT = "begin_conv.weight"
-AVERAGE_WORDS = {"ema", "shadow", "average", "averaged", "swa", "polyak"}
-# What EMA libraries call the copy of the raw weights that they keep beside the average.
-RAW_WORDS = {"online", "collected", "current", "backup"}
+ROLES = {
+    **dict.fromkeys(("ema", "shadow", "average", "averaged", "swa", "polyak"), "average"),
+    # What EMA libraries call the copy of the raw weights that they keep beside the average.
+    **dict.fromkeys(("online", "collected", "current", "backup"), "raw"),
+}
 OFFICIAL_EMA_SLOT = 4  # [weights, optimizer, epoch, step, EMA]
 
 
@@ -62,7 +64,7 @@ def without_prefixes(weights: Mapping[str, Tensor]) -> Weights:
 
 
 def _find_sets(tensors: Mapping[str, Tensor]) -> tuple[list[WeightSet], list[str]]:
-    """The sets, and the keys of any convolution weights marked as an average that none holds."""
+    """The sets, and the keys of any tensors marked as an average that none of them holds."""
     prefixes = [key.removesuffix(FIRST_WEIGHT) for key in tensors if key.endswith(FIRST_WEIGHT)]
     if not prefixes:
         recognise(tensors)  # raises, and says what the weights look like
@@ -73,18 +75,17 @@ def _find_sets(tensors: Mapping[str, Tensor]) -> tuple[list[WeightSet], list[str
         prefix: _keys_under(prefix, tensors, [*prefixes, *copies]) for prefix in prefixes
     } | copies
 
-    has_raw_copy = any(_words(prefix) & RAW_WORDS for prefix in keys)
-    has_average = any(_is_average(prefix) for prefix in keys)
+    # Lightning puts the average in `state_dict`, and the raw weights in `current_model_state`.
+    unmarked = "average" if set(map(_role, keys)) == {"raw", None} else "raw"
     sets = []
     for prefix, held in keys.items():
-        # Lightning puts the average in `state_dict`, and the raw weights in `current_model_state`.
-        is_the_other = has_raw_copy and not has_average and not _words(prefix) & RAW_WORDS
         weights = _enclosing_sigmas(tensors, prefix) | {n: tensors[key] for n, key in held.items()}
-        entry = prefix.rstrip("./") or "."
-        sets.append(WeightSet(entry, weights, _is_average(prefix) or is_the_other))
+        is_average = (_role(prefix) or unmarked) == "average"
+        sets.append(WeightSet(prefix.rstrip("./") or ".", weights, is_average))
     read = {key for held in keys.values() for key in held.values()}
-    unread = [key for key, tensor in tensors.items() if tensor.ndim == 4 and key not in read]
-    return sets, [key for key in unread if _is_average(key)]
+    least = tensors[prefixes[0] + FIRST_WEIGHT].numel()  # which an EMA's counters are far below
+    unread = [key for key, tensor in tensors.items() if tensor.numel() >= least and key not in read]
+    return sets, [key for key in unread if _role(key) == "average" and "exp_avg" not in key]
 
 
 def _keys_under(prefix: str, tensors: Mapping[str, Tensor], others: list[str]) -> dict[str, str]:
@@ -120,12 +121,13 @@ def _renamed_copies(tensors: Mapping[str, Tensor], like: Weights) -> dict[str, d
     return copies
 
 
-def _is_average(path: str) -> bool:
-    """By its name, or by its place after the four usual items of a list."""
-    slot, words = path.partition(".")[0], _words(path)
-    if slot.isdecimal() and int(slot) >= OFFICIAL_EMA_SLOT:
-        return not words & RAW_WORDS
-    return bool(words & AVERAGE_WORDS) and not words & RAW_WORDS
+def _role(path: str) -> str | None:
+    """ "average" or "raw", by the last word that tells, else by the place in the official list."""
+    for word in reversed(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", path)):  # snake or camel case
+        if word.lower() in ROLES:
+            return ROLES[word.lower()]
+    slot = path.partition(".")[0]
+    return "average" if slot.isdecimal() and int(slot) >= OFFICIAL_EMA_SLOT else None
 
 
 def _enclosing_sigmas(tensors: Mapping[str, Tensor], prefix: str) -> Weights:
@@ -133,11 +135,6 @@ def _enclosing_sigmas(tensors: Mapping[str, Tensor], prefix: str) -> Weights:
     keys = [key for key in tensors if re.fullmatch(r"(.*\.)?sigmas", key)]
     enclosing = [key for key in keys if prefix.startswith(key.removesuffix("sigmas"))]
     return {"sigmas": tensors[max(enclosing, key=len)]} if enclosing else {}
-
-
-def _words(path: str) -> set[str]:
-    """Of a name in snake case or camel case."""
-    return {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", path)}
 
 
 def _equal(first: Weights, second: Weights) -> bool:

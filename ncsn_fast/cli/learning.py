@@ -64,6 +64,7 @@ def train(data: str, out: Path, image_size: tuple[int, ...] | None, **options: A
 @click.option("--reference", required=True, help="Real data, as for train, or its FID statistics.")
 @click.option("--features", default="inception", help="Or a Hugging Face model's name.")
 @click.option("--weights", type=PATH, help="Inception's weights, instead of downloading them.")
+@layout_option
 @click.option("--batch-size", type=COUNT, default=64)
 @device_option
 @progress_option

@@ -113,8 +113,8 @@ def inpaint(images: Path, mask: Path, out: Path, progress: bool | None, **option
     from ncsn_fast.sampling.inpainting import Inpainting
     from ncsn_fast.sampling.to_disk.inpaint_files import inpainting_job, read_mask
 
-    if out.suffix != ".npy" and out.resolve().is_relative_to(images.resolve()):
-        raise ValueError(f"put --out outside {images}, where its pictures would count as input")
+    if images.is_dir() and out.resolve().is_relative_to(images.resolve()):
+        raise ValueError(f"put --out outside {images}, where its images would count as input")
     place = find_place(options.pop("device"), options["backend"])
     model = take_model(options)
     task = Inpainting(model, images, read_mask(mask), device=place.device, **options)

@@ -17,7 +17,7 @@ from ncsn_fast.checkpoint.torch_file import named_tensors, read_torch_file
 NUMPY_SUFFIXES, TORCH_SUFFIXES = (".npy", ".npz"), (".pt", ".pth")
 ARRAY_SUFFIXES = NUMPY_SUFFIXES + TORCH_SUFFIXES
 LAYOUTS = ("nchw", "nhwc")  # of four dimensions; three are always "nhw"
-USUAL_KEYS = ("arr_0", "x_train", "images")
+USUAL_KEYS = ("arr_0", "x_train", "images", "image")
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 MOST_PICTURE_CHANNELS = 4
 DAMAGE = (
@@ -62,13 +62,16 @@ def as_array(values: Any) -> np.ndarray:
 
 
 def _only_images(archive: Mapping[str, Any]) -> Any:
+    if {"mu", "sigma"} <= archive.keys() and not archive.keys() & set(USUAL_KEYS):
+        raise NoImages("it holds FID statistics, which serve only as the reference of `evaluate`")
     keys = [key for key in USUAL_KEYS if key in archive][:1] or list(archive)
     if len(keys) > 1:
-        keys = [key for key in keys if archive[key].ndim > 2]
+        shapes = {key: tuple(archive[key].shape) for key in keys if archive[key].ndim > 1}
+        # A table of labels has two dimensions, but not the size of the stack's images.
+        sizes = {shape[-2:] for shape in shapes.values() if len(shape) > 2}
+        keys = [key for key, shape in shapes.items() if not sizes or shape[-2:] in sizes]
     if len(keys) == 1:
         return archive[keys[0]]
-    if {"mu", "sigma"} <= archive.keys():
-        raise NoImages("it holds FID statistics, which serve only as the reference of `evaluate`")
     raise NoImages(f"it holds {', '.join(list(archive)[:9])}; name the images 'images'")
 
 
@@ -89,7 +92,14 @@ def channels_first(array: np.ndarray, layout: str | None) -> np.ndarray:
     if array.ndim not in (3, 4):
         raise ValueError(f"images must be [N, H, W] or [N, C, H, W], not {list(array.shape)}")
     if array.ndim == 3:
-        return array[:, None]
+        if array.shape[2] > MOST_PICTURE_CHANNELS or min(array.shape[:2]) <= MOST_PICTURE_CHANNELS:
+            return array[:, None]
+        if layout is None:
+            raise ValueError(
+                f"is {list(array.shape)} one colour image or a stack of narrow ones? Pass layout= "
+                "with 'nhwc' or 'nhw'"
+            )
+        return array[None].transpose(0, 3, 1, 2) if layout == "nhwc" else array[:, None]
     if layout is None:
         first, middle, last = array.shape[1:]
         if first < min(middle, last):

@@ -2,11 +2,11 @@
 
 import os
 import re
-from contextlib import suppress
+from collections import Counter
 from pathlib import Path
 
 from ncsn_fast.data.arrays import ARRAY_SUFFIXES, NoImages, read_array
-from ncsn_fast.data.pictures import SUFFIXES
+from ncsn_fast.data.pictures import SUFFIXES, opened
 
 # Image formats that we cannot decode. To pass over them would train on a part of the data.
 UNREADABLE_SUFFIXES = (".heic", ".heif", ".dcm", ".exr", ".nii")
@@ -15,20 +15,15 @@ UNREADABLE_SUFFIXES = (".heic", ".heif", ".dcm", ".exr", ".nii")
 def image_files(folder: Path) -> list[Path]:
     """All pictures or all arrays, in a fixed order."""
     files = sorted(_visible_files(folder, ancestors=frozenset()))
-    pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
+    pictures = [file for file in files if _is_picture(file)]
     converted = {picture.with_suffix("") for picture in pictures}
     for file in files:
         if file.suffix.lower() in UNREADABLE_SUFFIXES and file.with_suffix("") not in converted:
             raise ValueError(f"cannot read the image {file}: convert it to PNG, TIFF or .npy")
 
-    idx = [file for file in files if file.name.startswith("train-images")][:1]
+    idx = [file for file in files if file.name.startswith("train-images") and not _is_picture(file)]
     arrays = [file for file in files if file.suffix.lower() in ARRAY_SUFFIXES]
-    dimensions = {file: _dimensions(file, may_be_other=bool(pictures)) for file in arrays}
-    # A table of labels also has two dimensions, but lies alone or beside a stack of images.
-    stacks = [file for file in arrays if dimensions[file] > 2]
-    planes = [file for file in arrays if dimensions[file] == 2]
-    arrays = stacks + planes if len(planes) > max(1, len(stacks)) else stacks
-    arrays = sorted(arrays) or [file for file in idx if file.suffix.lower() not in SUFFIXES]
+    arrays = _arrays_of_images(arrays, has_pictures=bool(pictures)) or idx[:1]
     if arrays and len(pictures) > 1:
         raise ValueError(
             f"{folder} holds both pictures, such as {pictures[0].name}, and arrays, such as "
@@ -41,7 +36,19 @@ def image_files(folder: Path) -> list[Path]:
 
 def is_numbered_series(files: list[Path]) -> bool:
     """Whether the names differ only in numbers, unlike images.npy and masks.npy."""
-    return len({re.sub(r"(_from_)?\d+", "", file.name) for file in files}) == 1
+    return len(set(map(_series, files))) == 1
+
+
+def _series(file: Path) -> str:
+    return re.sub(r"(_from_)?\d+", "", file.name)
+
+
+def _is_picture(file: Path) -> bool:
+    """An animated GIF is a film, such as the one that `--gif` makes."""
+    if file.suffix.lower() != ".gif":
+        return file.suffix.lower() in SUFFIXES
+    with opened(file) as picture:
+        return not getattr(picture, "is_animated", False)
 
 
 def _visible_files(folder: Path, ancestors: frozenset[Path]) -> list[Path]:
@@ -59,8 +66,27 @@ def _visible_files(folder: Path, ancestors: frozenset[Path]) -> list[Path]:
     return files
 
 
-def _dimensions(file: Path, may_be_other: bool) -> int:
-    """0 for a file that holds no images, such as a checkpoint beside pictures."""
-    with suppress(ValueError if may_be_other else NoImages):
-        return read_array(file).ndim
-    return 0
+def _arrays_of_images(files: list[Path], has_pictures: bool) -> list[Path]:
+    """Leaves out labels and the like, which are files that lie in no numbered series."""
+    members = Counter(map(_series, files))
+    stacks, planes = [], []
+    for file in files:
+        try:
+            dimensions = read_array(file).ndim
+        except ValueError as error:
+            is_other = has_pictures or (isinstance(error, NoImages) and members[_series(file)] == 1)
+            if is_other and (has_pictures or len(files) > 1):
+                continue
+            raise
+        stacks += [file] * (dimensions > 2)
+        planes += [file] * (dimensions == 2)
+    if len(planes) == 1 and members[_series(planes[0])] == 1:
+        planes = []  # a table of labels
+    found = sorted(stacks + planes)
+    annotations = [file for file in found if re.search("mask|label|seg", file.name.lower())]
+    if 0 < len(annotations) < len(found):
+        raise ValueError(
+            f"{annotations[0]} lies among the images, and seems to be an annotation: put the "
+            "images in a folder of their own"
+        )
+    return found

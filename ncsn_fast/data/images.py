@@ -13,7 +13,18 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    WeightedRandomSampler,
+    default_collate,
+    default_convert,
+)
 
 from ncsn_fast.data.arrays import (
     MOST_PICTURE_CHANNELS,
@@ -31,6 +42,7 @@ Size = tuple[int, int]
 Fit = Callable[[Sequence[Form]], Form]  # from each picture's form to the one that all will get
 
 TORCHVISION_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10"}
+WHOLE_SET_SAMPLERS = (SequentialSampler, RandomSampler, WeightedRandomSampler, DistributedSampler)
 LARGEST_KEPT_SIDE = 256
 DEFAULT_SIDE = 64
 
@@ -116,7 +128,7 @@ def _file_as_stack(file: Path, layout: str | None) -> np.ndarray:
             "'nhwc' for one image, or 'nhw' for a stack"
         )
     is_stack = array.ndim == 4 or (array.ndim == 3 and layout == "nhw")
-    return channels_first(array if is_stack else array[None], layout)
+    return channels_first(array, layout) if is_stack else _as_stack(array, layout)
 
 
 class _RowReader:
@@ -177,8 +189,7 @@ def _common_form(
 
 def _indexable(data: Any) -> Any:
     if isinstance(data, DataLoader):
-        chosen = getattr(data.sampler, "indices", None)  # as a split's SubsetRandomSampler has
-        data = data.dataset if chosen is None else Subset(data.dataset, chosen)
+        data = _data_of_loader(data)
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise TypeError(
             f"the data is a {type(data).__name__}; pass a path, an array, or a Dataset that has "
@@ -189,10 +200,25 @@ def _indexable(data: Any) -> Any:
     return data
 
 
+def _data_of_loader(loader: DataLoader[Any]) -> Any:
+    """Its data set, or the split of it that its sampler picks."""
+    if loader.collate_fn not in (default_collate, default_convert):
+        raise ValueError(
+            "this DataLoader has its own collate_fn, which would not be applied: pass its "
+            ".dataset, or a Dataset that does that work"
+        )
+    batches = loader.batch_sampler
+    sampler = loader.sampler if batches is None else getattr(batches, "sampler", None)
+    if isinstance(sampler, WHOLE_SET_SAMPLERS) or isinstance(loader.dataset, IterableDataset):
+        return loader.dataset
+    picked = chain.from_iterable(batches or ()) if sampler is None else sampler
+    return Subset(loader.dataset, sorted(set(map(int, picked))))
+
+
 def _from_dataset(dataset: Any, layout: str | None, fit: Fit) -> Images:
     count, first = len(dataset), _item(dataset, 0)
     if not isinstance(first, Image.Image):
-        stack = channels_first(as_array(first)[None], layout)
+        stack = _as_stack(as_array(first), layout)
         return _like(stack, count, partial(_read_array_items, dataset, stack, layout))
     forms = [form_of(_item(dataset, index)) for index in range(count)]
     common = fit(forms)
@@ -217,8 +243,13 @@ def _read_picture_items(dataset: Any, form: Form, at: Sequence[int]) -> np.ndarr
 def _read_array_items(
     dataset: Any, first: np.ndarray, layout: str | None, at: Sequence[int]
 ) -> np.ndarray:
-    stacks = {k: channels_first(as_array(_item(dataset, k))[None], layout) for k in at}
+    stacks = {k: _as_stack(as_array(_item(dataset, k)), layout) for k in at}
     return np.concatenate([_checked_like(first, stacks[k], f"item {k}") for k in at])
+
+
+def _as_stack(image: np.ndarray, layout: str | None) -> np.ndarray:
+    """[1, C, H, W] of one image."""
+    return channels_first(image[None], "nhw" if image.ndim == 2 else layout)
 
 
 def _checked_like(first: np.ndarray, stack: np.ndarray, name: str) -> np.ndarray:

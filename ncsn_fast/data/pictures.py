@@ -15,7 +15,7 @@ from ncsn_fast.files import atomic_write
 
 SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".jp2"),
-    *(".bmp", ".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm"),
+    *(".bmp", ".gif", ".tga", ".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm"),
 )
 EIGHT_TO_SIXTEEN_BITS = 257
 SIGNED, UNSIGNED = (2,), (1,)  # a TIFF's SampleFormat

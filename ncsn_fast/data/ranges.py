@@ -13,6 +13,7 @@ Range = tuple[float, float]
 
 UNIT: Range = (0.0, 1.0)
 SLACK = 0.5  # of a range's width: resampling overshoots it a little, and another scale by far
+OVERSHOOT = 0.1  # of samples that were not clamped to [0, 1]
 # Unsigned data that stays at or below these holds counts, such as a 0/1 mask or a 12-bit scan.
 LARGEST_COUNT = {255: 1, 65535: 2**14 - 1}
 WIDE_RANGE = 100  # values in [0, 1] are then at most a hundredth of it
@@ -83,7 +84,7 @@ def check_suits_model(values: Range, trained_on: Range) -> None:
 def check_same_range(samples: Range, reference: Range) -> None:
     """Poor samples may be duller or noisier than the data, but not in other units."""
     narrow, wide = sorted((samples, reference), key=lambda ends: ends[1] - ends[0])
-    is_unit = 0 <= narrow[0] <= narrow[1] <= 1
+    is_unit = -OVERSHOOT <= narrow[0] <= narrow[1] <= 1 + OVERSHOOT
     widths = narrow[1] - narrow[0], wide[1] - wide[0]
     if (is_unit and not is_about(wide, UNIT)) or 0 < WIDE_RANGE * widths[0] < widths[1]:
         raise ValueError(

@@ -21,6 +21,7 @@ from ncsn_fast.progress import progress_bar
 
 KERNEL_SUBSET = 1000
 INCEPTION_SPLITS = 10
+LARGEST_FRACTION = 16  # halfway between 1 and 255, on a log scale
 
 Statistics = tuple[Tensor, Tensor]
 
@@ -31,6 +32,7 @@ def evaluate(
     *,
     features: Features = "inception",
     weights: str | Path | None = None,
+    layout: str | None = None,
     batch_size: int = 64,
     device: torch.device | str | None = None,
     progress: bool | None = None,
@@ -44,11 +46,14 @@ def evaluate(
     A reference of FID statistics (an .npz with mu and sigma) gives no kernel distance.
     """
     batch_size = whole_number("batch_size", batch_size, 1)
-    generated, statistics = open_images(samples, shrink=False), _read_statistics(reference)
+    generated, statistics = (
+        open_images(samples, layout=layout, shrink=False),
+        _read_statistics(reference),
+    )
     sides = [generated]
     if statistics is None:
         channels, height, width = generated.shape
-        sides.append(open_images(reference, size=(height, width), channels=channels))
+        sides.append(open_images(reference, size=(height, width), channels=channels, layout=layout))
     fewest = min(map(len, sides))
     if fewest < 2:
         raise ValueError("samples and reference need at least two images each")
@@ -81,10 +86,12 @@ def _read_statistics(reference: Data) -> Statistics | None:
 
 
 def _in_one_range(sides: list[Images]) -> list[Images]:
-    """Unsigned integers take their scale from the other side, where that has one of its own."""
+    """Unsigned integers keep their own units if the other side has such large values too."""
     surveys = [survey(images) for images in sides]
     own = [
-        found.stored for images, found in zip(sides, surveys, strict=True) if images.full_scale == 1
+        found.stored
+        for images, found in zip(sides, surveys, strict=True)
+        if images.full_scale == 1 and found.stored[1] > LARGEST_FRACTION
     ]
     sides = [
         suitably_scaled(images, found, own[0] if own else None)

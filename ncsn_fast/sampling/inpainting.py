@@ -13,7 +13,7 @@ from ncsn_fast.data.arrays import as_array
 from ncsn_fast.data.images import Data, open_images
 from ncsn_fast.data.ranges import UNIT, check_suits_model, suitably_scaled, survey
 from ncsn_fast.limits import MOST_COMPLETIONS
-from ncsn_fast.sampling.resolved_model import Model, resolve_model
+from ncsn_fast.sampling.resolved_model import Model, ResolvedModel, resolve_model
 from ncsn_fast.sampling.sampler import Sampler
 
 
@@ -33,11 +33,15 @@ def inpaint(
     exactly as given. The mask is [H, W], [N, H, W], or broadcasts to the images. `images` may also
     be any data that `train` takes. Other options are `sample`'s.
     """
-    if isinstance(images, Tensor | np.ndarray):
+    resolved = resolve_model(model)
+    if isinstance(images, Tensor | np.ndarray) and "layout" not in options:
         if images.ndim not in (3, 4):
             raise ValueError(f"images must be [N, C, H, W] or [C, H, W], not {list(images.shape)}")
-        images, options["layout"] = images.reshape(-1, *images.shape[-3:]), "nchw"
-    task = Inpainting(model, images, mask, completions=completions, first=first, **options)
+        if images.ndim == 3:
+            is_grey = resolved.architecture and resolved.architecture.channels == 1
+            images = images[:, None] if is_grey else images[None]
+        options["layout"] = "nchw"
+    task = Inpainting(resolved, images, mask, completions=completions, first=first, **options)
     return task.sampler.collect(task.indices, known=task.known, progress=progress)
 
 
@@ -46,7 +50,7 @@ class Inpainting:
 
     def __init__(
         self,
-        model: Model,
+        model: Model | ResolvedModel,
         data: Data,
         mask: Tensor | np.ndarray,
         *,

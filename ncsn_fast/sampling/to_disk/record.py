@@ -63,7 +63,8 @@ class Record:
         if not self.path.exists():
             if occupied:
                 raise FileExistsError(
-                    f"the output exists, without {self.path.name}: choose another --out"
+                    f"some of this output exists, but {self.path.name} does not, so it was drawn "
+                    "from other inputs or settings: choose another --out"
                 )
             self._store(asked | {"files": []})
             return
