@@ -279,9 +279,9 @@ def test_saving_spares_other_models(run, tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    header = {"ncsn_fast": json.dumps({"format_version": 2})}
+    header = {"ncsn_fast": json.dumps({"format_version": 3})}
     safetensors.torch.save_file(tiny().state_dict(), tmp_path / "model.safetensors", header)
-    with pytest.raises(ValueError, match="version 2"):
+    with pytest.raises(ValueError, match="version 3"):
         ncsn_fast.load(tmp_path)
 
 

@@ -15,9 +15,9 @@ def schedule(release, method, evaluations=None):
         None, release.steps_per_level, release.step_size, not release.conditional
     )
     unset = dict.fromkeys(["steps_per_level", "step_size", "denoise"])
-    values = release.channels * release.side**2
+    diagonal = release.channels**0.5 * release.side
     return make_schedule(
-        settings, release.sigmas.tolist(), values, method=method, evaluations=evaluations, **unset
+        settings, release.sigmas.tolist(), diagonal, method=method, evaluations=evaluations, **unset
     ).steps
 
 

@@ -52,7 +52,8 @@ def test_training_lowers_the_held_out_loss(tmp_path, options):
 def test_the_ladder_and_range_come_from_the_data(tmp_path):
     data = 500 * np.stack([BARS, -BARS], axis=1)[..., :6, :] + 100
     model = ncsn_fast.train(data, tmp_path, steps=2, **SMALL)
-    assert model.sigmas[0] == pytest.approx(0.5 * np.sqrt(2 * 6 * 8), rel=0.01)
+    assert model.sigmas[0] == pytest.approx(500 * np.sqrt(2 * 6 * 8), rel=0.01)
+    assert model.sigmas[-1] == pytest.approx(10)
     assert (model.sampling.shape, model.sampling.data_range) == ((2, 6, 8), (-400, 600))
     still = {"step_size": 1e-30, "denoise": False}
     torch.testing.assert_close(
@@ -66,11 +67,12 @@ def test_the_ladder_and_range_come_from_the_data(tmp_path):
 
 @pytest.fixture
 def seen(monkeypatch):
-    """The least and the greatest value of each batch, as the network is trained on it."""
+    """The least and the greatest value of each batch, as a fraction of the model's range."""
     spans, take_step = [], learner.Learner.take_step
 
     def spy(self, x):
-        spans.append((x.min().item(), x.max().item()))
+        low, high = self.model.input_range
+        spans.append(tuple((end.item() - low) / (high - low) for end in x.aminmax()))
         return take_step(self, x)
 
     monkeypatch.setattr(learner.Learner, "take_step", spy)
@@ -94,6 +96,8 @@ def test_the_scale_suits_the_values(tmp_path, seen, data, data_range):
         model = ncsn_fast.train(data, tmp_path, steps=steps, dequantize=True, **SMALL)
     assert model.sampling.data_range == (data_range and pytest.approx(data_range))
     assert all(0 <= low < 1 / 256 and 255 / 256 < high <= 1 for low, high in seen)
+    low, high = model.input_range
+    assert model.sigmas[-1] == pytest.approx((high - low) / 100)
 
 
 def test_fine_tuning_reads_data_in_the_models_units_or_refuses_it(tmp_path, seen):

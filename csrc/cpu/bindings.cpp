@@ -39,7 +39,7 @@ T field(const py::dict& fields, const char* name, T absent = {}) {
 }
 
 Network* make_network(const InstructionSet& isa, const std::vector<py::dict>& steps,
-                      bool centre_input, int batch) {
+                      float scale, float shift, int batch) {
   std::vector<Operation> operations;
   std::vector<std::vector<int>> buffers;
   for (const py::dict& step : steps) {
@@ -70,7 +70,7 @@ Network* make_network(const InstructionSet& isa, const std::vector<py::dict>& st
     op.halve = field<bool>(step, "halve");
     op.emits_statistics = field<bool>(step, "emits_statistics");
   }
-  return new Network(isa, std::move(operations), std::move(buffers), centre_input, batch);
+  return new Network(isa, std::move(operations), std::move(buffers), {scale, shift}, batch);
 }
 
 }  // namespace

@@ -10,9 +10,9 @@
 namespace ncsn {
 namespace {
 
-void run_group(const Operation* operations, int count, bool centre_input, Group group, Team team) {
+void run_group(const Operation* operations, int count, InputAffine input, Group group, Team team) {
   for_each_value(operations[0].source, group, team, [&](Index at, float& value) {
-    value = centre_input ? 2 * group.x[at] - 1 : group.x[at];
+    value = input.scale * group.x[at] + input.shift;
   });
   team.barrier();
   for (const Operation* op = operations; op != operations + count; ++op) {

@@ -99,10 +99,15 @@ struct HashedBlock {
   Index words;
 };
 
+// The first layer reads scale * x + shift.
+struct InputAffine {
+  float scale, shift;
+};
+
 struct InstructionSet {
   const char* name;
   int lanes, panel_blocks;
-  void (*run_group)(const Operation* operations, int count, bool centre_input, Group, Team);
+  void (*run_group)(const Operation* operations, int count, InputAffine, Group, Team);
   // Images times `chunks_of(values)` is the range of [begin, end).
   void (*langevin)(const Update&, Index begin, Index end);
   std::uint64_t (*hash_block)(const HashedBlock&, int word_bytes, const std::int32_t* multipliers);

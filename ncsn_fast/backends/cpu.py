@@ -83,7 +83,7 @@ class CpuBackend(Backend):
                 steps.append({"kind": kind, "values": [op.source, source], **norm})
                 norm = {}
             steps.append(self._conv_step(op, source, plan.activation) | norm)
-        network = _cpu.Network(self.isa, steps, plan.centre_input, len(x))
+        network = _cpu.Network(self.isa, steps, *plan.input_affine, len(x))
 
         def run() -> None:
             network.run(x.data_ptr(), labels.data_ptr(), output.data_ptr(), torch.get_num_threads())

@@ -89,7 +89,8 @@ class TorchBackend(Backend):
 
     def bind(self, plan: Plan, x: Tensor, labels: Tensor, output: Tensor) -> tuple[Action, int]:
         def run() -> None:
-            image = 2 * x - 1 if plan.centre_input else x
+            scale, shift = plan.input_affine
+            image = scale * x + shift
             values = {plan.input: image.contiguous(memory_format=torch.channels_last)}
             for op in plan.operations:
                 if isinstance(op, Resize):

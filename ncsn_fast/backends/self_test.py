@@ -19,6 +19,7 @@ ROUNDING_FACTOR = 3  # how many times torch's own error in the same precision is
 ROUNDING_DRAWS = 8
 JITTER = 1e-6  # added to the input, so that each draw rounds differently
 UPDATE_TOLERANCE = 1e-3  # absolute, where each term of the update is of about unit size
+STATE_ROUNDING = 1e-6  # relative, for data whose values are far above 1
 
 
 class Captured(Protocol):
@@ -75,23 +76,23 @@ def _check_step(
     program, state, device = built.program, built.state, backend.device
     generator = torch.Generator(device).manual_seed(0)
     count = min(len(program.x), DISTINCT_IMAGES)
-    x = torch.rand(
-        count, *program.x.shape[1:], generator=generator, dtype=torch.float32, device=device
-    )
+    images = torch.empty_like(program.x[:count]).uniform_(-1, 1, generator=generator)
+    scale, shift = plan.input_affine
+    x = (images - shift) / scale
     levels = max(len(layer.norm) for layer in backend.layers.values() if layer.norm is not None)
     labels = torch.full((count,), levels - 1, device=device)
     if state is None:  # a chain has one label for all of its images
         labels = (labels + torch.arange(count, device=device)) % levels
     exact = _reference(device, "fp32", plan, weights, labels)(x)
-    scale = exact.square().mean().sqrt().item()
-    if not 0 < scale < math.inf:
+    size = exact.square().mean().sqrt().item()
+    if not 0 < size < math.inf:
         return False
 
     copies = torch.arange(len(program.x), device=device) % count
     if state is None:
         program.labels.copy_(labels[copies])
     else:
-        _fill_update(state, label=levels - 1, drift=1 / scale, generator=generator)
+        _fill_update(state, label=levels - 1, drift=1 / size, generator=generator)
 
     def run() -> Tensor:
         program.x.copy_(x[copies])
@@ -105,7 +106,7 @@ def _check_step(
     if not error <= small:  # true for NaN
         rounded = _reference(device, backend.precision, plan, weights, labels)
         for _ in range(ROUNDING_DRAWS):
-            jitter = torch.empty_like(x).normal_(std=JITTER, generator=generator)
+            jitter = torch.empty_like(x).normal_(std=JITTER / scale, generator=generator)
             rounding = image_errors(rounded(x + jitter), exact).max().item()
             if not math.isfinite(rounding):
                 return False
@@ -156,8 +157,8 @@ def _check_update(state: ChainState, before: Tensor, score: Tensor) -> None:
     TorchBackend.langevin(
         ChainState(before, state.row, state.seed, state.indices, state.known), score
     )
-    error = (state.x - before).abs().max().item()
-    if not error <= UPDATE_TOLERANCE:
+    if not torch.allclose(state.x, before, rtol=STATE_ROUNDING, atol=UPDATE_TOLERANCE):
+        error = (state.x - before).abs().max().item()
         raise WrongResult(f"the Langevin update is off by up to {error:.3g}")
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from ncsn_fast.checkpoint.infer import FUNCTION_CHOICES, Description
 from ncsn_fast.files import atomic_write, reading_json
 from ncsn_fast.models.architecture import Architecture
-from ncsn_fast.models.settings import SamplingSettings
+from ncsn_fast.models.settings import SamplingSettings, in_units_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEADER_KEY = "ncsn_fast"
 WEIGHTS_TELL = ("channels", "width", "depth", "norm_levels", "norm_keeps_means")
 
@@ -29,10 +29,11 @@ def write_native(
     path: Path, description: Description, tensors: Mapping[str, Tensor], **extra: object
 ) -> None:
     architecture = description.architecture
+    fields = asdict(architecture) | {"circular_convs": sorted(architecture.circular_convs)}
+    del fields["input_range"]  # it follows from the data range
     header = {
         "format_version": FORMAT_VERSION,
-        "architecture": asdict(architecture)
-        | {"circular_convs": sorted(architecture.circular_convs)},
+        "architecture": fields,
         "sampling": asdict(description.sampling),
         **extra,
     }
@@ -88,6 +89,11 @@ def describe_native(
         for name in WEIGHTS_TELL:
             if getattr(architecture, name) != getattr(of_weights, name):
                 raise ValueError(f"its {name} is not that of the weights")
+    if header["format_version"] == 1 and settings.data_range and not architecture.input_transform:
+        # Version 1 kept the noise levels and the step size in fractions of the data's range.
+        sigmas, settings = in_units_of(
+            settings.data_range[1] - settings.data_range[0], sigmas, settings
+        )
     known = [*FUNCTION_CHOICES, *sampling, *([] if sigmas is None else ["sigmas"])]
     origins = dict.fromkeys(known, "from the file")
     return Description(architecture, sigmas, settings, origins)

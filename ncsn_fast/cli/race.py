@@ -22,14 +22,15 @@ def race(model: ScoreNetwork, batch_size: int | None, seconds: float, **options:
     sampler = Sampler(
         model, seed=0, steps_per_level=STEPS, step_size=STEP_SIZE, batch_size=batch_size, **options
     )
-    sampler.schedule = replace(sampler.schedule, steps=[Step(0, STEP_SIZE)] * STEPS)
+    step_size = STEP_SIZE * sampler.space.unit**2
+    sampler.schedule = replace(sampler.schedule, steps=[Step(0, step_size)] * STEPS)
     batch, device = batch_size or sampler.steppers.chunk_size, sampler.choice.device
     eager, x = copy.deepcopy(model).to(device), torch.rand(batch, *sampler.shape, device=device)
     labels = torch.zeros(batch, dtype=torch.int64, device=device)
     runs: dict[str, Callable[[], object]] = {
         "ncsn_fast": lambda: sampler.collect(range(batch), progress=False),
         "eager loop": lambda: langevin_dynamics(
-            lambda y: eager(y, labels), x, STEPS, STEP_SIZE
+            lambda y: eager(y, labels), x, STEPS, step_size
         ).cpu(),
     }
     each = {name: _fastest(run, seconds) / (STEPS * batch) for name, run in runs.items()}

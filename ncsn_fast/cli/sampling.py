@@ -64,7 +64,6 @@ def sample(
     from ncsn_fast.data.pictures import SUFFIXES, encode_grid
     from ncsn_fast.processes import find_place
     from ncsn_fast.sampling.sampler import Sampler
-    from ncsn_fast.sampling.space import ChainSpace
     from ncsn_fast.sampling.to_disk.animation import encode_animation
     from ncsn_fast.sampling.to_disk.sample_files import sampling_job, write_preview
 
@@ -79,8 +78,7 @@ def sample(
     job = sampling_job(sampler, out, indices, file_format, previews)
     whole = _run(job, model, place, out, progress)
     if whole and grid:
-        unit = ChainSpace(data_range=sampler.space.data_range)
-        images = unit.from_data(complex_as_channels(job.output.head(GRID_IMAGES)))
+        images = sampler.space.data_to_fractions(complex_as_channels(job.output.head(GRID_IMAGES)))
         write_preview(job.record, grid, lambda file: encode_grid(images, file, grid.suffix))
     if gif and place.rank == 0:
         write_preview(job.record, gif, partial(encode_animation, sampler, indices[:GIF_IMAGES]))

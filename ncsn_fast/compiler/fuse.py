@@ -39,8 +39,7 @@ def make_plan(architecture: Architecture, height: int, width: int) -> Plan:
         replace(op, emits_statistics=op.target in normalised) if isinstance(op, Conv) else op
         for op in operations
     ]
-    centre_input = architecture.input_transform is None
-    return Plan(share_buffers(operations), architecture.activation, centre_input)
+    return Plan(share_buffers(operations), architecture.activation, architecture.input_affine)
 
 
 class Fuser:

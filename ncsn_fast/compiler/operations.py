@@ -93,7 +93,7 @@ class Plan:
 
     operations: tuple[Operation, ...]
     activation: str = "elu"
-    centre_input: bool = False  # 2x - 1
+    input_affine: tuple[float, float] = (1, 0)  # the first layer reads scale * x + shift
 
     @property
     def input(self) -> Value:

@@ -53,6 +53,8 @@ class Architecture:
     input_transform: str | None = None
     divide_by_sigma: bool = True
     circular_convs: frozenset[str] = frozenset()
+    # The values that the network maps to [0, 1] as its first step. Its sigmas are in their units.
+    input_range: tuple[float, float] = (0, 1)
 
     def __post_init__(self) -> None:
         choices = {"depth": STAGES, "activation": ACTIVATIONS, "input_transform": INPUT_TRANSFORMS}
@@ -73,6 +75,17 @@ class Architecture:
     @property
     def stages(self) -> tuple[Stage, ...]:
         return STAGES[self.depth]
+
+    @property
+    def unit(self) -> float:
+        return self.input_range[1] - self.input_range[0]
+
+    @property
+    def input_affine(self) -> tuple[float, float]:
+        """The first layer reads `scale * x + shift`, which is 2x - 1 for pictures."""
+        if self.input_transform:
+            return 1, 0
+        return 2 / self.unit, -1 - 2 * self.input_range[0] / self.unit
 
     def chain_divides(self, levels: int) -> bool:
         """Whether the score is the last layer's output over sigma, for a model of so many levels.

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ncsn_fast.models.architecture import ACTIVATIONS, Architecture
 from ncsn_fast.models.blocks import make_activation
-from ncsn_fast.models.model import convolutions, skeleton
+from ncsn_fast.models.model import ScoreNetwork, before_scaling, convolutions
 from ncsn_fast.models.recognise import check_finite, recognise
 
 
@@ -47,6 +47,7 @@ def read_architecture(module: nn.Module) -> Architecture:
         activation=_read_activation(module),
         input_transform=input_transform(module),
         circular_convs=_read_padding(module),
+        input_range=module.input_range if isinstance(module, ScoreNetwork) else (0, 1),
     )
     check_finite(weights)
     with torch.no_grad():
@@ -84,11 +85,11 @@ def _probe(module: nn.Module, architecture: Architecture) -> Architecture:
     side = 5 * 2 ** sum(stage.halve for stage in architecture.stages)
     generator = torch.Generator().manual_seed(0)
     x = torch.rand(2, architecture.channels, side, side, generator=generator, device="cpu")
-    x = x.to(weight)
+    x = (architecture.input_range[0] + architecture.unit * x).to(weight)
 
     undivided = replace(architecture, divide_by_sigma=False)
     with torch.autocast(device.type, enabled=False):
-        ours = torch.func.functional_call(skeleton(undivided), weights, (x.float(), labels))
+        ours = before_scaling(architecture, weights, x.float(), labels)
         try:
             theirs = module(x.clone(), labels)
         except Exception as error:
@@ -100,7 +101,7 @@ def _probe(module: nn.Module, architecture: Architecture) -> Architecture:
         raise ValueError("the module does not return one tensor of its input's shape")
 
     theirs = theirs.float()
-    candidates = {undivided: ours}
+    candidates = {undivided: ours / architecture.unit}
     if sigmas is not None:
         divided = ours / torch.as_tensor(sigmas).to(ours)[labels].view(-1, 1, 1, 1)
         candidates[replace(architecture, divide_by_sigma=True)] = divided

@@ -1,7 +1,7 @@
 """The score network: an encoder of residual stages and a RefineNet decoder."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 from torch import Tensor, nn
@@ -73,6 +73,12 @@ class ScoreNetwork(nn.Module):
         for name in sorted(blocks):  # the official order, which is not the order of use
             self.add_module(name, blocks[name])
 
+    @property
+    def input_range(self) -> tuple[float, float]:
+        """What `forward` maps to [0, 1]. With an input transform, the caller does that."""
+        is_transformed = self.logit_transform or self.rescaled
+        return (not is_transformed and self.sampling.data_range) or (0, 1)
+
     def layers(self, h: Tensor, labels: Tensor) -> Tensor:
         """All between the input's 2x - 1 and the division by sigma: the part that is traced."""
         h = self.begin_conv(h)
@@ -88,9 +94,11 @@ class ScoreNetwork(nn.Module):
 
     def forward(self, x: Tensor, labels: Tensor | int) -> Tensor:
         labels = torch.as_tensor(labels, device=x.device).reshape(-1)
-        output = self.layers(x if self.logit_transform or self.rescaled else 2 * x - 1, labels)
+        low, high = self.input_range
+        is_transformed = self.logit_transform or self.rescaled
+        output = self.layers(x if is_transformed else (x - low) * (2 / (high - low)) - 1, labels)
         if not self.divide_by_sigma:
-            return output
+            return output / (high - low)  # the chain rule; a division by sigma includes it
         if self.sigmas is None:
             raise ValueError("this network divides by sigma: set its .sigmas first")
         return output / self.sigmas[labels].view(-1, 1, 1, 1)
@@ -123,6 +131,15 @@ def describe_ladder(sigmas: Tensor) -> str:
 
 def convolutions(module: nn.Module) -> dict[str, nn.Conv2d]:
     return {name: conv for name, conv in module.named_modules() if isinstance(conv, nn.Conv2d)}
+
+
+def before_scaling(
+    architecture: Architecture, weights: Mapping[str, Tensor], x: Tensor, labels: Tensor
+) -> Tensor:
+    """The last layer's output with these weights, in plain PyTorch."""
+    network = skeleton(replace(architecture, input_transform="rescaled", divide_by_sigma=False))
+    scale, shift = architecture.input_affine
+    return torch.func.functional_call(network, dict(weights), (scale * x + shift, labels))  # type: ignore[no-any-return]
 
 
 def skeleton(architecture: Architecture) -> ScoreNetwork:

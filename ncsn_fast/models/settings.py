@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ class SamplingSettings:
     steps_per_level: int | None = None
     step_size: float | None = None
     denoise: bool | None = None
-    # The data's own (low, high), which training mapped to [0, 1]; None if it needed no mapping.
+    # The data's own (low, high), which the network maps to [0, 1]; None if it needed no mapping.
     data_range: tuple[float, float] | None = None
     # Whether the data was complex: channels 2k and 2k + 1 are then real and imaginary parts.
     is_complex: bool | None = None
@@ -39,6 +39,14 @@ class SamplingSettings:
         if self.data_range is not None:
             low, high = self.data_range
             positive_number("the width of data_range", high - low)
+
+
+def in_units_of(
+    unit: float, sigmas: Tensor | None, settings: SamplingSettings
+) -> tuple[Tensor | None, SamplingSettings]:
+    """Noise levels and a step size that were meant for [0, 1], for data `unit` times as large."""
+    step_size = settings.step_size and settings.step_size * unit**2
+    return None if sigmas is None else sigmas * unit, replace(settings, step_size=step_size)
 
 
 def geometric_ladder(top: float, bottom: float, levels: int) -> Tensor:

@@ -117,7 +117,7 @@ class Accelerated(Wrapper):
         else:
             output = evaluate_network(compiled, x, labels, self.frozen)
         if sigmas is None:
-            return output
+            return output if architecture.unit == 1 else output / architecture.unit
         return output / sigmas.to(x.device, torch.float32)[labels].view(-1, 1, 1, 1)
 
     def _compiled(self, x: Tensor) -> CompiledModule:

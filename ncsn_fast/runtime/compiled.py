@@ -51,7 +51,7 @@ class CompiledModule:
         self.architecture, self.choice = architecture, choice
         self.weights: dict[str, nn.Parameter] = {}
         self.pool = Pool()
-        self.policy = PrecisionPolicy(choice.precision)  # for single calls; each chain has its own
+        self.policy = self.new_policy()  # for single calls; each chain has its own
         self.fallback_counts: Counter[str] = Counter()  # image-evaluations, by wider precision
         self.generation = 0  # counts the packings of the weights, twice each
         self._pinned: dict[Work, CapturedProgram] = {}  # which a user's CUDA graph points into
@@ -59,6 +59,9 @@ class CompiledModule:
         self._watch: ValueWatch | None = None
         self._backends: dict[tuple[str, str], tuple[Backend, Plan]] = {}  # by name and precision
         self._lock = threading.RLock()
+
+    def new_policy(self) -> PrecisionPolicy:
+        return PrecisionPolicy(self.choice.precision, self.architecture.input_range[0])
 
     def follow(self, weights: dict[str, nn.Parameter]) -> None:
         """Use these tensors from the next `refresh` on."""

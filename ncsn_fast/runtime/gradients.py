@@ -1,12 +1,11 @@
 """Gradients for the fused network: the forward stays fast, and the backward recomputes it."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ncsn_fast.models.model import skeleton
+from ncsn_fast.models.model import before_scaling
 from ncsn_fast.runtime.compiled import CompiledModule
 from ncsn_fast.runtime.evaluation import evaluate_network
 
@@ -34,9 +33,8 @@ class WithGradients(torch.autograd.Function):
             # Aliases make these partial derivatives, even where x came from the same weights.
             inputs = [tensor.view_as(tensor) for tensor in saved]
             x, *weights = (tensor.to(upstream.device, torch.float32) for tensor in inputs)
-            network = skeleton(replace(ctx.architecture, divide_by_sigma=False))
             named = dict(zip(ctx.names, weights, strict=True))
-            output = torch.func.functional_call(network, named, (x, labels))
+            output = before_scaling(ctx.architecture, named, x, labels)
             wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
             found = iter(torch.autograd.grad(output, wanted, upstream, create_graph=differentiable))
         for_x, *for_weights = (next(found) if need else None for need in needed)

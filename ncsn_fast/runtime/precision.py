@@ -13,9 +13,13 @@ FLAT_RATIO = 256
 
 
 class PrecisionPolicy:
-    """A precision that overflowed is passed over until the input's peak has halved."""
+    """A precision that overflowed is passed over until the input's peak has halved.
 
-    def __init__(self, chosen: str) -> None:
+    Inputs are measured from `origin`, the low end of the data's range.
+    """
+
+    def __init__(self, chosen: str, origin: float) -> None:
+        self.origin = origin
         self.chosen = self.last = chosen
         self.retry_below: dict[str, float] = {}
 
@@ -25,17 +29,18 @@ class PrecisionPolicy:
         """The result of `attempt(precision)` on images x, and the precision that gave it."""
         *narrow, widest = precisions_from(self.chosen)
         for precision in narrow if len(x) else ():
-            if precision in self.retry_below and _peak(x) >= self.retry_below[precision]:
+            seen = x - self.origin
+            if precision in self.retry_below and _peak(seen) >= self.retry_below[precision]:
                 continue
             result = attempt(precision)
-            in_range, is_flat = read(torch.stack([is_in_range(result), _is_flat(x)]))
+            in_range, is_flat = read(torch.stack([is_in_range(result), _is_flat(seen)]))
             if is_flat:
                 break
             if in_range or not x.isfinite().all():  # no precision would mend such an input
                 self.retry_below.pop(precision, None)
                 self.last = precision
                 return result, precision
-            self.retry_below[precision] = _peak(x) / 2
+            self.retry_below[precision] = _peak(seen) / 2
         self.last = widest if len(x) else self.chosen
         return attempt(widest), widest
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ncsn_fast.runtime.compiled import running_on
-from ncsn_fast.runtime.precision import PrecisionPolicy, read
+from ncsn_fast.runtime.precision import read
 from ncsn_fast.sampling.schedule import Schedule
 from ncsn_fast.sampling.steppers import FusedSteppers, Stepper, Steppers
 
@@ -38,7 +38,9 @@ class Chain:
         self, steppers: Steppers, schedule: Schedule, seed: Tensor, callback: Callback | None
     ) -> None:
         self.steppers, self.schedule, self.seed, self.callback = steppers, schedule, seed, callback
-        self.rows = schedule.rows(steppers.divide_by_sigma).to(steppers.choice.device)
+        self.rows = schedule.rows(steppers.divide_by_sigma, steppers.unit).to(
+            steppers.choice.device
+        )
         one_by_one = (range(number, number + 1) for number in range(len(schedule.steps)))
         self.segments = list(one_by_one if callback else schedule.levels())
 
@@ -49,8 +51,10 @@ class Chain:
         choice, callers_grad = self.steppers.choice, torch.is_grad_enabled()
         bound = torch.finfo(torch.float32).max
         if isinstance(self.steppers, FusedSteppers):
-            bound = RUNAWAY_FACTOR * (1 + self.schedule.sigmas[0] + x.abs().max().item())
-        policy, leased = PrecisionPolicy(self.steppers.precision), dict[str, Stepper]()
+            bound = RUNAWAY_FACTOR * (
+                self.steppers.unit + self.schedule.sigmas[0] + x.abs().max().item()
+            )
+        policy, leased = self.steppers.new_policy(), dict[str, Stepper]()
 
         def is_in_range(state: Tensor) -> Tensor:
             return state.abs().max() <= bound  # false for NaN

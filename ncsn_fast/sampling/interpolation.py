@@ -13,7 +13,6 @@ from ncsn_fast.backends import philox
 from ncsn_fast.sampling.chain import StepInfo
 from ncsn_fast.sampling.resolved_model import Model
 from ncsn_fast.sampling.sampler import Sampler
-from ncsn_fast.sampling.space import ChainSpace
 
 
 def interpolate(
@@ -41,7 +40,5 @@ def interpolate(
 
     quiet = [step._replace(noise=0.0, carry=0.0) for step in steps]
     sampler.schedule, sampler.callback = replace(sampler.schedule, steps=quiet), add_noise
-    start = ChainSpace(data_range=sampler.space.data_range).to_data(
-        sampler.uniform(ends[:1]), False
-    )
+    start = sampler.uniform(ends[:1])
     return sampler.collect(range(n), init=start, progress=progress)

@@ -17,7 +17,7 @@ METHODS = ("langevin", "fast", "consistent")
 def make_schedule(
     settings: SamplingSettings,
     sigmas: Sequence[float],
-    values: int,
+    diagonal: float,
     *,
     method: str | None,
     evaluations: int | None,
@@ -54,9 +54,9 @@ def make_schedule(
 
     full = steps_per_level * len(sigmas)
     if evaluations is None:
-        evaluations = fast_budget(sigmas, values, full) if method == "fast" else len(sigmas)
+        evaluations = fast_budget(sigmas, diagonal, full) if method == "fast" else len(sigmas)
         evaluations = max(evaluations, 3)
     count = whole_number("evaluations", evaluations, 3, MOST_EVALUATIONS) - len(ending)
     time = full * step_size / sigmas[-1] ** 2
-    steps = short_chain(sigmas, values, count, time, shares_noise=method == "fast")
+    steps = short_chain(sigmas, diagonal, count, time, shares_noise=method == "fast")
     return Schedule(sigmas, steps + ending)

@@ -60,4 +60,5 @@ def _as_score(network: Accelerated, ladder: list[float]) -> Score:
     architecture = inspect_module(network.module).architecture
     if architecture.divide_by_sigma or not architecture.chain_divides(len(ladder)):
         return network
-    return lambda x, labels: network(x, labels) / x.new_tensor(ladder)[labels].view(-1, 1, 1, 1)
+    divisors = [sigma / architecture.unit for sigma in ladder]
+    return lambda x, labels: network(x, labels) / x.new_tensor(divisors)[labels].view(-1, 1, 1, 1)

@@ -96,19 +96,19 @@ class Sampler:
         ladder, own = as_ladder(ladder), resolved.sigmas
         if architecture and own is not None and step_size is None:
             step_size = step_size_for_new_ladder(settings, own, ladder, architecture.conditional)
+        self.space = ChainSpace(
+            architecture.input_transform if architecture else None, settings.data_range
+        )
         self.schedule = make_schedule(
             settings,
             ladder.tolist(),
-            math.prod(self.shape),
+            self.space.unit * math.sqrt(math.prod(self.shape)),
             method=method,
             evaluations=evaluations,
             steps_per_level=steps_per_level,
             step_size=step_size,
             denoise=denoise,
             why_unknown=resolved.origins.get("step_size"),
-        )
-        self.space = ChainSpace(
-            architecture.input_transform if architecture else None, settings.data_range
         )
         low, high = settings.data_range or (0, 1)
         fills_pictures = low >= 0 and high <= 1 and high - low >= NARROWEST_PICTURE_RANGE
@@ -180,7 +180,7 @@ class Sampler:
         def run_chunk(part: slice) -> Tensor:
             chosen = torch.tensor(indices[part], device="cpu")
             if starts is None:
-                x = self.space.from_unit(self.uniform(chosen))
+                x = self.space.from_data(self.uniform(chosen))
             else:
                 x = self._to_chain(starts[part])
             given = None if known is None else known(indices[part])
@@ -203,10 +203,10 @@ class Sampler:
             yield from in_chunks(count, limit, run_chunk, self.steppers.free_memory)
 
     def uniform(self, indices: Tensor) -> Tensor:
-        """These images' random starts in [0, 1), on the sampler's device."""
+        """These images' random starts in the data's range, on the sampler's device."""
         key, indices = self.key.to(self.choice.device), indices.to(self.choice.device)
         unit = philox.uniform(key, indices, philox.START_DRAW, math.prod(self.shape))
-        return unit.reshape(-1, *self.shape)
+        return self.space.fractions_to_data(unit.reshape(-1, *self.shape))
 
     def _as_result(self, images: Tensor) -> Tensor:
         return channels_as_complex(images) if self.is_complex else images

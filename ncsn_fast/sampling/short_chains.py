@@ -13,28 +13,29 @@ import numpy as np
 from ncsn_fast.sampling.schedule import Step
 
 LARGEST_STEP = 0.9
-# A top sigma under this times sqrt(values) is far below the distance between images.
+# `diagonal` is the distance between the darkest and the brightest image possible. A top sigma under
+# this share of it is far below the distance between real images.
 LOW_LADDER = 0.25
 
 
-def starts_low(sigmas: Sequence[float], values: int) -> bool:
+def starts_low(sigmas: Sequence[float], diagonal: float) -> bool:
     """Then the picture has to form by mixing at the top levels, as it does for NCSN."""
-    return sigmas[0] < LOW_LADDER * math.sqrt(values)
+    return sigmas[0] < LOW_LADDER * diagonal
 
 
-def fast_budget(sigmas: Sequence[float], values: int, full_steps: int) -> int:
-    return full_steps // (5 if starts_low(sigmas, values) else 10)
+def fast_budget(sigmas: Sequence[float], diagonal: float, full_steps: int) -> int:
+    return full_steps // (5 if starts_low(sigmas, diagonal) else 10)
 
 
 def short_chain(
-    sigmas: Sequence[float], values: int, count: int, time: float, *, shares_noise: bool
+    sigmas: Sequence[float], diagonal: float, count: int, time: float, *, shares_noise: bool
 ) -> list[Step]:
     """`count` steps whose e add up to `time`, as far as they can.
 
     `shares_noise` uses each draw in two successive steps (Leimkuhler and Matthews), which removes
     the first-order bias of a large step.
     """
-    levels = _spread(sigmas, values, count)
+    levels = _spread(sigmas, diagonal, count)
     steps: list[Step] = []
     last_noise = 0.0
     for level, following in zip(levels, [*levels[1:], levels[-1]], strict=True):
@@ -51,8 +52,8 @@ def short_chain(
     return steps
 
 
-def _spread(sigmas: Sequence[float], values: int, count: int) -> list[int]:
+def _spread(sigmas: Sequence[float], diagonal: float, count: int) -> list[int]:
     """Each step's level, from the first to the last."""
-    weights = np.sqrt(sigmas) if starts_low(sigmas, values) else np.ones(len(sigmas))
+    weights = np.sqrt(sigmas) if starts_low(sigmas, diagonal) else np.ones(len(sigmas))
     ends = np.cumsum(weights)
     return np.searchsorted(ends, np.linspace(0, ends[-1], count)).tolist()  # type: ignore[no-any-return]

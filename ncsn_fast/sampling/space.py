@@ -1,4 +1,4 @@
-"""Between the data's own values and the space that the chain runs in."""
+"""Between the data's own values and those of the chain's state."""
 
 from dataclasses import dataclass
 
@@ -10,26 +10,37 @@ LOGIT_MARGIN = 1e-6
 
 @dataclass(frozen=True)
 class ChainSpace:
+    """The state is in the data's own units, unless the network has an input transform."""
+
     input_transform: str | None = None
     data_range: tuple[float, float] | None = None
 
-    def from_unit(self, x: Tensor) -> Tensor:
-        if self.input_transform == "logit":
-            return torch.logit(LOGIT_MARGIN + (1 - 2 * LOGIT_MARGIN) * x)
-        return 2 * x - 1 if self.input_transform == "rescaled" else x
+    @property
+    def unit(self) -> float:
+        """The length, in the state's units, that the network sees as 1."""
+        low, high = (not self.input_transform and self.data_range) or (0, 1)
+        return high - low
+
+    def data_to_fractions(self, x: Tensor) -> Tensor:
+        """Of the data's range, so that it becomes [0, 1]."""
+        low, high = self.data_range or (0, 1)
+        return (x - low) / (high - low)
+
+    def fractions_to_data(self, x: Tensor) -> Tensor:
+        low, high = self.data_range or (0, 1)
+        return low + (high - low) * x
 
     def from_data(self, x: Tensor) -> Tensor:
-        if self.data_range:
-            low, high = self.data_range
-            x = (x - low) / (high - low)
-        return self.from_unit(x)
+        if not self.input_transform:
+            return x
+        x = self.data_to_fractions(x)
+        if self.input_transform == "logit":
+            return torch.logit(LOGIT_MARGIN + (1 - 2 * LOGIT_MARGIN) * x)
+        return 2 * x - 1
 
     def to_data(self, x: Tensor, clamp: bool) -> Tensor:
         if self.input_transform:
-            x = torch.sigmoid(x) if self.input_transform == "logit" else (x + 1) / 2
-        if clamp:
-            x = x.clamp(0, 1)
-        if self.data_range:
-            low, high = self.data_range
-            x = low + (high - low) * x
-        return x
+            x = self.fractions_to_data(
+                x.sigmoid() if self.input_transform == "logit" else (x + 1) / 2
+            )
+        return x.clamp(*self.data_range or (0, 1)) if clamp else x

@@ -15,6 +15,7 @@ from ncsn_fast.backends.self_test import check_update_alone
 from ncsn_fast.models.model import Score
 from ncsn_fast.runtime.captured import Work
 from ncsn_fast.runtime.compiled import running_on
+from ncsn_fast.runtime.precision import PrecisionPolicy
 from ncsn_fast.runtime.registry import inspect_module
 
 FUNCTION_CHUNK_ELEMENTS = 2**18
@@ -32,8 +33,8 @@ class Steppers(ABC):
     """Lends steppers for one score on one device."""
 
     chunk_size: int
-    precision = "fp32"  # the first to try
-    divide_by_sigma = False  # whether the output has still to be divided
+    divide_by_sigma = False  # whether the output has still to be divided by sigma
+    unit: float = 1  # what it has to be divided by otherwise
 
     @property
     @abstractmethod
@@ -43,6 +44,9 @@ class Steppers(ABC):
     @abstractmethod
     def stepper(self, batch: int, masked: bool, precision: str) -> AbstractContextManager[Stepper]:
         """`masked` steppers impose known pixels."""
+
+    def new_policy(self) -> PrecisionPolicy:
+        return PrecisionPolicy("fp32", origin=0)
 
     def free_memory(self) -> None:  # noqa: B027
         """Drop whatever is cached."""
@@ -59,7 +63,7 @@ class FusedSteppers(Steppers):
     ) -> None:
         self.shape, self.divide_by_sigma = shape, divide_by_sigma
         self.compiled = compiled = inspect_module(module).compiled_for(choice)
-        self.precision = choice.precision
+        self.unit = compiled.architecture.unit
         plan = compiled.plan(shape)
         with running_on(choice):
             compiled.refresh()
@@ -75,6 +79,9 @@ class FusedSteppers(Steppers):
         with self.compiled.lease(work) as captured:
             assert captured.state is not None
             yield Stepper(captured.state, captured.replay)
+
+    def new_policy(self) -> PrecisionPolicy:
+        return self.compiled.new_policy()
 
     def free_memory(self) -> None:
         self.compiled.pool.clear()

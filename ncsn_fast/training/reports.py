@@ -59,7 +59,9 @@ def write_report(
         )
     except FloatingPointError:
         return  # an untrained model's chain may diverge, which is no reason to stop training
-    images = ChainSpace(data_range=model.sampling.data_range).from_data(complex_as_channels(images))
+    images = ChainSpace(data_range=model.sampling.data_range).data_to_fractions(
+        complex_as_channels(images)
+    )
     save_grid(images, folder / f"samples_{step:06}.png")
     if board:
         board.add_image("samples", np.asarray(grid(images).convert("RGB")), step, dataformats="HWC")

@@ -96,9 +96,10 @@ def train(
         if stored:
             images, model = replace(images, scale=stored.scale), load(run.path, ema=False)
         else:
+            given = [name for name, value in settings.items() if value is not None]
             known_range = init.sampling.data_range if isinstance(init, ScoreNetwork) else None
             images = suitably_scaled(images, found, known_range)
-            model = starting_model(recipe, images, found.range_of(images), init)
+            model = starting_model(recipe, given, images, found.range_of(images), init)
         share = slice(place.rank, None, place.world)
         batches = Batches(images, recipe, share, model.sampling.data_range or UNIT)
         stack.enter_context(_naming_the_batch_size(recipe))

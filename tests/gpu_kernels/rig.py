@@ -55,7 +55,7 @@ def every_operation(seed, channels, height, width):
         Resize("up", i, up),
         Conv("out", up, out),
     )
-    plan = Plan(operations, pick.choice(ACTIVATIONS), centre_input=True)
+    plan = Plan(operations, pick.choice(ACTIVATIONS), input_affine=(2, -1))
     return plan, weights_of(plan)
 
 

@@ -9,21 +9,24 @@ from torch import Tensor
 from ncsn_fast.data.pictures import grid
 from ncsn_fast.sampling.chain import StepInfo
 from ncsn_fast.sampling.sampler import Sampler
-from ncsn_fast.sampling.space import ChainSpace
 
 FRAMES, FRAME_MS, LAST_FRAME_MS = 60, 60, 2000
 
 
 def encode_animation(sampler: Sampler, indices: range, file: IO[bytes]) -> None:
     """Runs these images' chains again, with the same noise."""
-    unit, steps = ChainSpace(sampler.space.input_transform), len(sampler.schedule.steps)
+    space, steps = sampler.space, len(sampler.schedule.steps)
     shown = range(steps - 1, -1, -max(1, steps // FRAMES))
     states: dict[int, dict[int, Tensor]] = {step: {} for step in sorted(shown)}
 
     def keep(x: Tensor, info: StepInfo) -> None:
         if info.step in states:
             states[info.step].update(
-                zip(info.indices.tolist(), unit.to_data(x, True).cpu(), strict=True)
+                zip(
+                    info.indices.tolist(),
+                    space.data_to_fractions(space.to_data(x, True)).cpu(),
+                    strict=True,
+                )
             )
 
     watched = copy.copy(sampler)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +16,7 @@ from ncsn_fast.files import atomic_write, differences, reading_json, remove_part
 from ncsn_fast.sampling.sampler import Sampler
 
 RECORD_NAME = "ncsn_fast.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ALIKE_PRECISIONS = ("fp16", "fp32")  # the defaults on a GPU and a CPU, which give the same pictures
 
 
@@ -68,7 +69,8 @@ class Record:
                 )
             self._store(asked | {"files": []})
             return
-        stored = self._stored()
+        with reading_json(self.path):
+            stored = _as_current_version(self._stored(), asked)
         if any_precision and stored.get("precision") in ALIKE_PRECISIONS:
             del asked["precision"]
         if changed := differences(stored, asked):
@@ -108,6 +110,20 @@ class Record:
     def _store(self, contents: Mapping[str, Any]) -> None:
         with atomic_write(self.path) as file:
             file.write(json.dumps(contents, indent=2).encode())
+
+
+def _as_current_version(stored: dict[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 recorded the chain of a model with a data range in fractions of that range."""
+    if stored.get("format_version") != 1:
+        return stored
+    stored = stored | {"format_version": FORMAT_VERSION}
+    if stored["data_range"] and not stored["input_transform"]:
+        low, high = stored["data_range"]
+        stored["step_size"] *= (high - low) ** 2
+        # A hash of rounded values cannot be converted, so the other settings have to vouch for it.
+        if math.isclose(stored["step_size"], asked["step_size"], rel_tol=2e-4):
+            stored |= {name: asked[name] for name in ("step_size", "chain")}
+    return stored
 
 
 def _fingerprint(path: Path, file: Any) -> str:
