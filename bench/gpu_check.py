@@ -30,7 +30,7 @@ GPU_TESTS = (
     "tests/test_gpu_scenarios.py tests/test_on_a_gpu.py tests/gpu_kernels/test_kernels.py "
     "tests/gpu_kernels/test_self_test.py tests/gpu_kernels/test_replay.py tests/test_noise.py "
     "tests/test_fp16_range.py tests/test_accelerate.py tests/test_editing.py tests/test_chains.py "
-    "tests/test_changes.py tests/test_fp8.py tests/gpu_kernels/test_fp8_kernels.py"
+    "tests/test_changes.py tests/test_units.py tests/test_fp8.py tests/gpu_kernels/test_fp8_kernels.py"
 )
 SMALL_CASES = (
     "tests/gpu_kernels/test_kernels.py tests/cuda_kernel "

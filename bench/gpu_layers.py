@@ -39,8 +39,6 @@ def table(name, with_cuda_kernel, precision):
     for index, op in enumerate(plan.operations):
         if not isinstance(op, Conv):
             continue
-        # In order, since a layer reads the statistics that an earlier one gathered.
-        launches, binding.statistics[op.target] = binding.conv_launches(index, card, best_candidate)
         bound = binding.bound_conv(index)
         title = describe(bound) + " with its norm" * (
             with_cuda_kernel and bool(op.norm) and not op.pool
@@ -49,7 +47,9 @@ def table(name, with_cuda_kernel, precision):
             continue
         seen.add(title)
         if with_cuda_kernel:
-            seconds = {"cuda": time_launches(launches, DEVICE)}
+            seconds = {
+                "cuda": time_launches(binding.conv_launches(index, card, best_candidate)[0], DEVICE)
+            }
         else:
             seconds = measure(bound, card)
         cells = [

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from ncsn_fast.checkpoint.load import circular_convs, load
@@ -17,6 +18,11 @@ DATA = Path(__file__).parent / "data"
 SCORES = sorted(path.stem for path in (DATA / "scores").glob("*.npz"))
 CHAINS = sorted(path.stem for path in (DATA / "chains").glob("*.npz"))
 TRAINED = ["ncsn_fashion", "ncsnv2_fashion"]
+# As parameters of a test, with the full-size networks marked as slow.
+REFERENCES = [
+    pytest.param(name, marks=[pytest.mark.slow] * name.endswith(("cifar", "mnist")))
+    for name in SCORES + TRAINED
+]
 
 
 def arrays(path):

@@ -100,6 +100,7 @@ def test_distributed_data_parallel():
         (lambda m: m.register_forward_hook(lambda _, __, y: y.sigmoid()), "sigmoid on its output"),
         (lambda m: m.register_forward_hook(lambda _, __, y: 2 * y), "scales its output"),
         (lambda m: setattr(m.refine2, "pool", nn.functional.avg_pool2d), "% off"),
+        (lambda m: m.register_forward_pre_hook(lambda _, a: (a[0].clamp(-3, 3), a[1])), "% off"),
         (lambda m: setattr(m, "act", nn.GELU()), "activation GELU"),
         (lambda m: setattr(m.end_conv, "padding_mode", "reflect"), "end_conv has 'reflect'"),
         (lambda m: m.add_module("attention", nn.Linear(2, 2)), "unexpected: attention"),

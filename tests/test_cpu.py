@@ -11,7 +11,7 @@ from ncsn_fast.backends.cpu import CpuBackend
 from ncsn_fast.compiler.fuse import make_plan
 from ncsn_fast.models.architecture import Architecture
 from ncsn_kernels import _cpu
-from tests.goldens import SCORES, TRAINED, error, reference
+from tests.goldens import REFERENCES, error, reference
 from tests.helpers import ROOT, random_case, run, tiny
 
 
@@ -20,7 +20,7 @@ def _each_instruction_set(request, monkeypatch):
     monkeypatch.setattr(CpuBackend, "isa", request.param)
 
 
-@pytest.mark.parametrize("name", SCORES + TRAINED)
+@pytest.mark.parametrize("name", REFERENCES)
 @torch.no_grad()
 def test_goldens(name, monkeypatch):
     model, case = reference(name)

@@ -52,6 +52,7 @@ def test_a_thousand_images_on_the_tuned_path(monkeypatch, tmp_path, capsys):
             draw(model(), 2, backend="cuda")
 
 
+@pytest.mark.slow
 def test_a_faulty_kernel_never_gives_an_image(monkeypatch):
     expected = on_torch(tiny(), 2)
     draw(tiny(), 2)  # the tuning cache now vouches for every layer

@@ -1,16 +1,20 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 import ncsn_fast
 from bench.official_style import copy_of
-from ncsn_fast.compiler.fuse import make_plan
+from ncsn_fast.compiler.fuse import Fuser, make_plan
+from ncsn_fast.compiler.operations import Plan, Value
+from ncsn_fast.compiler.trace import trace
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.model import ScoreNetwork
-from tests.goldens import SCORES, TRAINED, error, reference
+from tests.goldens import REFERENCES, error, reference
 from tests.helpers import random_case
 
 
-@pytest.mark.parametrize("name", SCORES + TRAINED)
+@pytest.mark.parametrize("name", REFERENCES)
 @torch.no_grad()
 def test_module_plan_and_baseline_match_the_official_code(name):
     model, case = reference(name)
@@ -39,8 +43,27 @@ def test_plans_of_the_published_networks(architecture, side, convolutions, norms
     assert len(plan.convs) == convolutions
     assert sum(conv.norm is not None for conv in plan.convs) == norms
     assert plan.flops / 1e9 == pytest.approx(gigaflops, rel=2e-3)
-    assert len(set(plan.values)) < convolutions / 4
-    assert all(op.target not in op.reads for op in plan.operations)
+    assert len(set(plan.buffers.values())) < convolutions / 4
+    holds = {0: plan.input}
+    for op in plan.operations:
+        assert all(holds[plan.buffers[value]] == value for value in op.reads)
+        assert plan.buffers[op.target] not in [plan.buffers[value] for value in op.reads]
+        holds[plan.buffers[op.target]] = op.target
+
+
+def test_a_plan_is_strict():
+    first, second, *_ = make_plan(Architecture(1, 4), 8, 8).operations
+    for operations in ((first, first), (first, replace(second, residuals=(second.target,)))):
+        with pytest.raises(ValueError, match="writes a value again, or reads one"):
+            Plan(operations)
+
+
+def test_an_unknown_layer_is_not_taken_for_an_activation():
+    network, graph = trace(Architecture(1, 4))
+    fuser = Fuser(network, graph)
+    fuser.layers["act"] = torch.nn.GroupNorm(1, 4)
+    with pytest.raises(NotImplementedError, match="GroupNorm"):
+        fuser.run(Value(0, 1, 8, 8))
 
 
 @pytest.mark.parametrize("seed", range(8))

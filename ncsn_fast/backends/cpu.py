@@ -78,11 +78,14 @@ class CpuBackend(Backend):
             if op.pool:
                 assert not op.activate_input
                 assert op.pool == "mean" or not norm
-                source = pooled.setdefault(source[1:], source._replace(buffer=-1 - len(pooled)))
+                source = pooled.setdefault(source.shape, source._replace(number=-1 - len(pooled)))
                 kind = getattr(_cpu.Kind, f"{op.pool}_pool")
                 steps.append({"kind": kind, "values": [op.source, source], **norm})
                 norm = {}
             steps.append(self._conv_step(op, source, plan.activation) | norm)
+        buffers = plan.buffers | {value: value.number for value in pooled.values()}
+        for step in steps:
+            step["values"] = [(buffers[value], *value.shape) for value in step["values"]]
         network = _cpu.Network(self.isa, steps, *plan.input_affine, len(x))
 
         def run() -> None:

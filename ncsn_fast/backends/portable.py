@@ -91,19 +91,21 @@ class TorchBackend(Backend):
         def run() -> None:
             scale, shift = plan.input_affine
             image = scale * x + shift
-            values = {plan.input: image.contiguous(memory_format=torch.channels_last)}
+            at = plan.buffers  # a value is freed when the next one takes its buffer's number
+            held = {at[plan.input]: image.contiguous(memory_format=torch.channels_last)}
             for op in plan.operations:
+                source = held[at[op.source]]
                 if isinstance(op, Resize):
-                    values[op.target] = run_resize(op, values[op.source])
+                    held[at[op.target]] = run_resize(op, source)
                     continue
                 layer = self.layers[op.name]
-                prepared = run_prologue(op, layer, plan.activation, values[op.source], labels)
-                residuals = [values[residual] for residual in op.residuals]
+                prepared = run_prologue(op, layer, plan.activation, source, labels)
+                residuals = [held[at[residual]] for residual in op.residuals]
                 result = run_conv(
                     op, layer, plan.activation, prepared, residuals, search=self.search
                 )
-                values[op.target] = result.to(self.dtype)
-            output.copy_(values[plan.output])
+                held[at[op.target]] = result.to(self.dtype)
+            output.copy_(held[at[plan.output]])
 
         return run, 0
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import fx, nn
 
-from ncsn_fast.compiler.buffers import share_buffers
 from ncsn_fast.compiler.operations import POOL_SIZE, Conv, Operation, Plan, Resize, Value
 from ncsn_fast.compiler.trace import trace
 from ncsn_fast.models.architecture import Architecture
@@ -39,7 +38,7 @@ def make_plan(architecture: Architecture, height: int, width: int) -> Plan:
         replace(op, emits_statistics=op.target in normalised) if isinstance(op, Conv) else op
         for op in operations
     ]
-    return Plan(share_buffers(operations), architecture.activation, architecture.input_affine)
+    return Plan(tuple(operations), architecture.activation, architecture.input_affine)
 
 
 class Fuser:
@@ -118,7 +117,7 @@ class Fuser:
     def conv(self, name: str, layer: nn.Conv2d, prologue: Prologue) -> Conv:
         return Conv(
             name=name,
-            target=prologue.source._replace(buffer=next(self.numbers), channels=layer.out_channels),
+            target=prologue.source._replace(number=next(self.numbers), channels=layer.out_channels),
             kernel=layer.kernel_size[0],
             dilation=layer.dilation[0],
             circular=layer.padding_mode == "circular",
@@ -128,6 +127,6 @@ class Fuser:
     def resize(self, name: str, source: Value, like: Value) -> Value:
         if source[2:] == like[2:]:
             return source
-        target = like._replace(buffer=next(self.numbers), channels=source.channels)
+        target = like._replace(number=next(self.numbers), channels=source.channels)
         self.operations.append(Resize(name, source, target))
         return target

@@ -4,16 +4,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from ncsn_fast.compiler.buffers import assign_buffers
+
 POOL_SIZE = 5
 
 
 class Value(NamedTuple):
-    """One image's feature map, and the numbered buffer that holds it and its statistics."""
+    """One image's feature map. One operation writes it, and `number` tells it from the others."""
 
-    buffer: int
+    number: int
     channels: int
     height: int
     width: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
 
     @property
     def pixels(self) -> int:
@@ -61,7 +67,7 @@ class Conv:
             + f" dilation {self.dilation}" * (self.dilation > 1)
             + " circular" * self.circular,
             self.halve and "halve",
-            *(f"add %{residual.buffer}" for residual in self.residuals),
+            *(f"add %{residual.number}" for residual in self.residuals),
             self.activate_output and "act",
             self.emits_statistics and "statistics",
         ]
@@ -89,11 +95,18 @@ Operation = Conv | Resize
 
 @dataclass(frozen=True)
 class Plan:
-    """The network before its division by sigma. No operation writes a buffer that it reads."""
+    """The network before its division by sigma. Each value is written once, before it is read."""
 
     operations: tuple[Operation, ...]
     activation: str = "elu"
     input_affine: tuple[float, float] = (1, 0)  # the first layer reads scale * x + shift
+
+    def __post_init__(self) -> None:
+        written = {self.input}
+        for op in self.operations:
+            if op.target in written or not written.issuperset(op.reads):
+                raise ValueError(f"{op.name} writes a value again, or reads one not yet written")
+            written.add(op.target)
 
     @property
     def input(self) -> Value:
@@ -112,15 +125,20 @@ class Plan:
         return [self.input, *(operation.target for operation in self.operations)]
 
     @cached_property
+    def buffers(self) -> dict[Value, int]:
+        """Where each value and its statistics lie. No operation writes a buffer that it reads."""
+        return assign_buffers(self.operations)
+
+    @cached_property
     def flops(self) -> int:
         return sum(conv.flops for conv in self.convs)
 
     def __str__(self) -> str:
         rows = [
-            f"{operation.name:<34} %{operation.source.buffer:<2} -> %{operation.target.buffer:<2} "
-            f"{'x'.join(map(str, operation.target[1:])):<12} {operation}"
+            f"{operation.name:<34} %{operation.source.number:<2} -> %{operation.target.number:<2} "
+            f"{'x'.join(map(str, operation.target.shape)):<12} {operation}"
             for operation in self.operations
         ]
-        buffers = len({value.buffer for value in self.values})
+        buffers = len(set(self.buffers.values()))
         total = f"{len(rows)} operations, {buffers} buffers, {self.flops / 1e9:.2f} GFLOP an image"
         return "\n".join([*rows, total])

@@ -1,6 +1,7 @@
 """Read the architecture off a live module: ours, the official one, or a fork of it."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,8 @@ from ncsn_fast.models.architecture import ACTIVATIONS, Architecture
 from ncsn_fast.models.blocks import make_activation
 from ncsn_fast.models.model import ScoreNetwork, before_scaling, convolutions
 from ncsn_fast.models.recognise import check_finite, recognise
+
+PROBE_NOISE = (30, 1, 0)  # a chain's states pass through all of these sizes
 
 
 class Wrapper(nn.Module):
@@ -80,11 +83,12 @@ def _probe(module: nn.Module, architecture: Architecture) -> Architecture:
     weights = {name: weight.float() for name, weight in module.named_parameters()}
     sigmas = getattr(module, "sigmas", None)
     levels = architecture.norm_levels or (1 if sigmas is None else len(sigmas))
-    labels = torch.tensor([0, levels - 1], device=device)
+    labels = torch.linspace(0, levels - 1, len(PROBE_NOISE), device=device).round().long()
     # Wide enough at the coarsest stage for the outer taps of dilation 4 to land inside.
     side = 5 * 2 ** sum(stage.halve for stage in architecture.stages)
-    generator = torch.Generator().manual_seed(0)
-    x = torch.rand(2, architecture.channels, side, side, generator=generator, device="cpu")
+    generator, shape = torch.Generator().manual_seed(0), (architecture.channels, side, side)
+    draw = partial(torch.rand, shape, generator=generator, device="cpu")
+    x = torch.stack([draw() + noise * (2 * draw() - 1) for noise in PROBE_NOISE])
     x = (architecture.input_range[0] + architecture.unit * x).to(weight)
 
     undivided = replace(architecture, divide_by_sigma=False)

@@ -15,8 +15,9 @@ def passes_on_the_stand_in(*arguments):
     return "passed" in report and "skipped" not in report
 
 
-def test_the_scenarios():
-    assert passes_on_the_stand_in("tests/test_gpu_scenarios.py")
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_the_scenarios(marks):
+    assert passes_on_the_stand_in("tests/test_gpu_scenarios.py", "-m", marks)
 
 
 @pytest.mark.slow

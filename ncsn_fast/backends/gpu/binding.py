@@ -1,8 +1,9 @@
 """From a plan to a list of launches over device buffers."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import cycle, takewhile
+from itertools import cycle
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from ncsn_fast.backends.gpu.bound_conv import BoundConv, NextPrologue, padded
 from ncsn_fast.backends.gpu.candidates import Candidate, Card
 from ncsn_fast.backends.gpu.launches import Launches, launches_for
 from ncsn_fast.backends.interface import Action, Layer
-from ncsn_fast.compiler.operations import Conv, Operation, Plan, Value
+from ncsn_fast.compiler.operations import Conv, Plan, Value
 from ncsn_kernels.conv import Convolution
 from ncsn_kernels.epilogue import Epilogue
 from ncsn_kernels.ingest import ingest
@@ -37,13 +38,16 @@ class Binding:
         self, plan: Plan, layers: Mapping[str, Layer], x: Tensor, labels: Tensor, dtype: torch.dtype
     ) -> None:
         self.plan, self.layers, self.x, self.labels = plan, layers, x, labels
-        self.maps: dict[Value, Tensor] = {}
-        for value in dict.fromkeys(plan.values):
-            channels = padded(value.channels * (2 if value == plan.input else 1))
-            kind = torch.float32 if value == plan.output else dtype
-            self.maps[value] = allocate((len(x), *value[2:], channels), kind, x.device)
+        buffers: dict[int, Tensor] = {}
+        for value, buffer in plan.buffers.items():
+            if buffer not in buffers:
+                channels = padded(value.channels * (2 if value == plan.input else 1))
+                kind = torch.float32 if value == plan.output else dtype
+                buffers[buffer] = allocate((len(x), *value[2:], channels), kind, x.device)
+        self.maps = {value: buffers[buffer] for value, buffer in plan.buffers.items()}
+        self.readers = Counter(value for op in plan.operations for value in op.reads)
         scratch = [allocate((len(x) * largest_map(plan),), dtype, x.device) for _ in range(2)]
-        self.bytes = sum(tensor.nbytes for tensor in (*self.maps.values(), *scratch))
+        self.bytes = sum(tensor.nbytes for tensor in (*buffers.values(), *scratch))
         self.prepared: dict[Conv, Tensor] = {}
         for conv, flat in zip(filter(self.needs_scratch, plan.convs), cycle(scratch), strict=False):
             source, operands = self.maps[conv.source], flat.view(layers[conv.name].weight.dtype)
@@ -84,7 +88,7 @@ class Binding:
             activation=self.plan.activation,
             activates=conv.activate_output,
             target=self.maps[conv.target],
-            stores=reader is None or bool(reader.norm) or self._reads(index) > 1,
+            stores=reader is None or bool(reader.norm) or self.readers[conv.target] > 1,
         )
         return BoundConv(
             conv,
@@ -95,22 +99,12 @@ class Binding:
             else NextPrologue(self.norm(reader), reader.activate_input, self.prepared[reader]),
         )
 
-    def _while_live(self, index: int) -> list[Operation]:
-        """The operations after this one, until its target's buffer is written again."""
-        target = self.plan.operations[index].target
-        return list(takewhile(lambda op: op.target != target, self.plan.operations[index + 1 :]))
-
-    def _reads(self, index: int) -> int:
-        target = self.plan.operations[index].target
-        return sum(op.reads.count(target) for op in self._while_live(index))
-
     def _next_reader(self, index: int) -> Conv | None:
         """The next layer with a prologue, if that is pointwise and applies to this target."""
-        for op in self._while_live(index):
+        writer, *later = self.plan.operations[index:]
+        for op in later:
             if isinstance(op, Conv) and op in self.prepared:
-                return (
-                    op if op.source == self.plan.operations[index].target and not op.pool else None
-                )
+                return op if op.source == writer.target and not op.pool else None
         return None
 
     def norm(self, conv: Conv) -> Norm | None:
