@@ -26,11 +26,14 @@ OURS_AND_PEERS = "-k 'bench_peer or bench_ours and (sample or accelerate)'"
 OURS_AND_OFFICIAL = "-k 'bench_peer and official or bench_ours and sample'"
 CUDA = "tests/cuda_kernel -m gpu"
 SANITIZER = "compute-sanitizer --error-exitcode 1"
-GPU_TESTS = (
-    "tests/test_gpu_scenarios.py tests/test_on_a_gpu.py tests/gpu_kernels/test_kernels.py "
-    "tests/gpu_kernels/test_self_test.py tests/gpu_kernels/test_replay.py tests/test_noise.py "
-    "tests/test_fp16_range.py tests/test_accelerate.py tests/test_editing.py tests/test_chains.py "
-    "tests/test_changes.py tests/test_units.py tests/test_fp8.py tests/gpu_kernels/test_fp8_kernels.py"
+GPU_TESTS = " ".join(
+    f"tests/{name}.py"
+    for name in (
+        *("test_gpu_scenarios", "test_on_a_gpu", "gpu_kernels/test_kernels"),
+        *("gpu_kernels/test_self_test", "gpu_kernels/test_replay", "gpu_kernels/test_fp8_kernels"),
+        *("test_noise", "test_fp16_range", "test_accelerate", "test_editing", "test_chains"),
+        *("test_changes", "test_units", "test_fp8"),
+    )
 )
 SMALL_CASES = (
     "tests/gpu_kernels/test_kernels.py tests/cuda_kernel "
