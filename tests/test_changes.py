@@ -1,18 +1,23 @@
 """The very next call sees a change to the module, however it was made."""
 
 import copy
+import gc
+import pickle
 import random
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
 import ncsn_fast
-from bench.official_style import copy_of
+from bench.official_style import Network, copy_of
 from ncsn_fast.backends.choice import choose
 from ncsn_fast.backends.cpu import CpuBackend
 from ncsn_fast.backends.hashing import BLOCK_WORDS, Hasher
 from ncsn_fast.backends.interface import Backend
+from ncsn_fast.runtime import registry
+from ncsn_fast.runtime.registry import compiled_forms
 from ncsn_kernels import _cpu
 from tests.goldens import error
 from tests.helpers import GPU_OR_CPU as DEVICE
@@ -160,3 +165,47 @@ def test_every_hash_kernel_agrees_with_torch(seed, monkeypatch, threads):
         choose(DEVICE, "triton", "fp16").backend_class.hash_kernel(),
     )
     assert torch.equal(on_device(), on_device.by_torch())
+
+
+@pytest.mark.parametrize("refers_to_itself", [False, True])
+def test_a_dropped_module_takes_its_programs_with_it(refers_to_itself):
+    model = tiny()
+    if refers_to_itself:
+        model.logger = model.extra_repr
+    ncsn_fast.sample(model, 1)
+    programs = weakref.ref(compiled_forms(model)[0])
+    assert compiled_forms(copy.copy(model)) == compiled_forms(copy.deepcopy(model)) == []
+    assert b"runtime" not in pickle.dumps(model)
+    del model
+    if refers_to_itself:
+        gc.collect()
+    assert programs() is None
+
+
+def test_the_result_has_attributes_of_its_own(warm, monkeypatch):
+    model, score, x = warm
+    for mode in (True, False):
+        expected = score.train(mode)(x, 1)
+    monkeypatch.delattr(registry, "read_architecture")  # so there is no further probe
+    score.step, forward = 1, score.forward
+    score.forward = lambda x, y: 2 * forward(x, y)
+    assert torch.equal(score.train()(x, 1), 2 * expected)
+    assert not hasattr(model, "step")
+    del score.step
+
+
+def test_a_patched_base_class_is_seen(monkeypatch):
+    module = copy_of(tiny(), type("Fork", (Network,), {}))
+    score = ncsn_fast.accelerate(module)
+    monkeypatch.setattr(Network, "forward", lambda self, x, labels: x)
+    with pytest.raises(ValueError, match="% off"):
+        score(torch.rand(1, 1, 8, 8), 0)
+
+
+def test_a_parents_state_dict_loads_with_either_names():
+    parent, other = (nn.Sequential(ncsn_fast.accelerate(tiny(top=top))) for top in (2.0, 5.0))
+    released = {
+        key.replace("0.", "0.module.", 1): value for key, value in other.state_dict().items()
+    }
+    parent.load_state_dict(released)
+    assert parent[0].sigmas[0] == 5

@@ -96,3 +96,15 @@ def test_a_run_of_version_1_resumes_in_the_datas_units(tmp_path):
         model = ncsn_fast.train(1000 * BARS - 400, folder, steps=steps, **options)
         assert model.sigmas.tolist() == pytest.approx([2000, 300, 10])
     assert read_safetensors(folder / "model.safetensors")[1]["format_version"] == 2
+
+
+@torch.no_grad()
+def test_narrow_data_far_from_zero():
+    mapped, x = twins(300.0, 300.03)[1], 300 + 0.03 * torch.rand(2, 1, 8, 8)
+    for backend in ("cpu", "torch"):
+        assert error(ncsn_fast.accelerate(mapped, backend=backend)(x, 1), mapped(x, 1)) < 1e-4
+
+
+def test_a_range_that_half_precision_cannot_hold_is_named():
+    with pytest.raises(ValueError, match=r"overflows torch\.float16"):
+        ncsn_fast.accelerate(twins(0.0, 4095.0)[1].half())

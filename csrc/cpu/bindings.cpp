@@ -38,8 +38,8 @@ T field(const py::dict& fields, const char* name, T absent = {}) {
   return fields.contains(name) ? fields[name].cast<T>() : absent;
 }
 
-Network* make_network(const InstructionSet& isa, const std::vector<py::dict>& steps,
-                      float scale, float shift, int batch) {
+Network* make_network(const InstructionSet& isa, const std::vector<py::dict>& steps, float centre,
+                      float scale, int batch) {
   std::vector<Operation> operations;
   std::vector<std::vector<int>> buffers;
   for (const py::dict& step : steps) {
@@ -70,7 +70,7 @@ Network* make_network(const InstructionSet& isa, const std::vector<py::dict>& st
     op.halve = field<bool>(step, "halve");
     op.emits_statistics = field<bool>(step, "emits_statistics");
   }
-  return new Network(isa, std::move(operations), std::move(buffers), {scale, shift}, batch);
+  return new Network(isa, std::move(operations), std::move(buffers), {centre, scale}, batch);
 }
 
 }  // namespace

@@ -10,9 +10,9 @@
 namespace ncsn {
 namespace {
 
-void run_group(const Operation* operations, int count, InputAffine input, Group group, Team team) {
+void run_group(const Operation* operations, int count, InputMap input, Group group, Team team) {
   for_each_value(operations[0].source, group, team, [&](Index at, float& value) {
-    value = input.scale * group.x[at] + input.shift;
+    value = (group.x[at] - input.centre) * input.scale;
   });
   team.barrier();
   for (const Operation* op = operations; op != operations + count; ++op) {
@@ -44,7 +44,7 @@ void run_group(const Operation* operations, int count, InputAffine input, Group 
 
 }  // namespace
 
-const InstructionSet NCSN_ISA = {NCSN_NAME(NCSN_ISA), kLanes, kPanelBlocks, run_group, langevin,
-                                 hash_block};
+const InstructionSet NCSN_ISA = {NCSN_NAME(NCSN_ISA), kLanes,   kPanelBlocks,
+                                 run_group,           langevin, hash_block};
 
 }  // namespace ncsn

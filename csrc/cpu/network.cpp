@@ -59,11 +59,11 @@ bool is_wide(const Operation& op) { return std::max(op.source.channels, op.targe
 }  // namespace
 
 Network::Network(const InstructionSet& isa, std::vector<Operation> operations,
-                 std::vector<std::vector<int>> buffers, InputAffine input_affine, int batch)
+                 std::vector<std::vector<int>> buffers, InputMap input_map, int batch)
     : isa_(isa),
       operations_(std::move(operations)),
       buffers_(std::move(buffers)),
-      input_affine_(input_affine),
+      input_map_(input_map),
       batch_(batch) {
   for (Operation& op : operations_) {
     affine_floats_ = std::max<Index>(affine_floats_, 2 * op.source.blocks * isa.lanes);
@@ -141,7 +141,7 @@ void Network::run_thread(Group whole, Team team, int& next_group) const {
                          partials_ + slot * partial_floats_,
                          tiles_ + team.rank * tile_floats_,
                          tiles_};
-    isa_.run_group(operations_.data(), operations_.size(), input_affine_, group, workers);
+    isa_.run_group(operations_.data(), operations_.size(), input_map_, group, workers);
   };
   const Index rounds = divide_up(batch_, Index(team.size) * group_images_);
   const Index each = divide_up(batch_, team.size);

@@ -14,7 +14,7 @@ class Network {
  public:
   // `buffers` numbers each operation's maps: the source, the target, then the residuals.
   Network(const InstructionSet& isa, std::vector<Operation> operations,
-          std::vector<std::vector<int>> buffers, InputAffine input_affine, int batch);
+          std::vector<std::vector<int>> buffers, InputMap input_map, int batch);
 
   void run(const float* x, const std::int32_t* labels, float* output, int threads);
   // Allocates for this many threads, and returns the bytes held.
@@ -32,7 +32,7 @@ class Network {
   std::vector<Operation> operations_;
   std::vector<std::vector<int>> buffers_;
   std::vector<std::vector<Patch>> patches_;
-  InputAffine input_affine_;
+  InputMap input_map_;
   int batch_, group_images_ = 1, threads_ = 0;
   Index layer_products_ = 0;
   Index affine_floats_ = 0, partial_floats_ = 0, tile_floats_ = 0, bytes_ = 0;

@@ -99,15 +99,15 @@ struct HashedBlock {
   Index words;
 };
 
-// The first layer reads scale * x + shift.
-struct InputAffine {
-  float scale, shift;
+// The first layer reads (x - centre) * scale.
+struct InputMap {
+  float centre, scale;
 };
 
 struct InstructionSet {
   const char* name;
   int lanes, panel_blocks;
-  void (*run_group)(const Operation* operations, int count, InputAffine, Group, Team);
+  void (*run_group)(const Operation* operations, int count, InputMap, Group, Team);
   // Images times `chunks_of(values)` is the range of [begin, end).
   void (*langevin)(const Update&, Index begin, Index end);
   std::uint64_t (*hash_block)(const HashedBlock&, int word_bytes, const std::int32_t* multipliers);

@@ -18,8 +18,8 @@ def ingest_kernel(
     x: tl.tensor,
     target: tl.tensor,
     pixels: tl.tensor,
+    centre: tl.tensor,
     scale: tl.tensor,
-    shift: tl.tensor,
     REAL_CHANNELS: tl.constexpr,
     CHANNELS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
@@ -32,7 +32,7 @@ def ingest_kernel(
     used = (pixel < pixels) & (channels < 2 * REAL_CHANNELS)
     planes = x + image * REAL_CHANNELS * pixels + channels % REAL_CHANNELS * pixels
     value = tl.load(planes + pixel, mask=used, other=0.0)
-    value = tl.where(used, scale * value + shift, 0.0)
+    value = tl.where(used, (value - centre) * scale, 0.0)
     rounded = value.to(target.dtype.element_ty)
     remainder = (value - rounded.to(tl.float32)).to(target.dtype.element_ty)
     tl.store(
@@ -42,8 +42,8 @@ def ingest_kernel(
     )
 
 
-def ingest(x: Tensor, target: Tensor, scale: float, shift: float) -> None:
-    """Stores scale * x + shift."""
+def ingest(x: Tensor, target: Tensor, centre: float, scale: float) -> None:
+    """Stores (x - centre) * scale."""
     images, height, width, channels = target.shape
     block_channels = triton.next_power_of_2(channels)
     block_pixels = max(1, BLOCK_ELEMENTS // block_channels)
@@ -53,8 +53,8 @@ def ingest(x: Tensor, target: Tensor, scale: float, shift: float) -> None:
         x,
         target,
         height * width,
-        scale=float(scale),
-        shift=float(shift),
+        centre=centre,
+        scale=scale,
         REAL_CHANNELS=x.shape[1],
         CHANNELS=channels,
         BLOCK_CHANNELS=block_channels,

@@ -86,7 +86,7 @@ class CpuBackend(Backend):
         buffers = plan.buffers | {value: value.number for value in pooled.values()}
         for step in steps:
             step["values"] = [(buffers[value], *value.shape) for value in step["values"]]
-        network = _cpu.Network(self.isa, steps, *plan.input_affine, len(x))
+        network = _cpu.Network(self.isa, steps, *plan.input_map, len(x))
 
         def run() -> None:
             network.run(x.data_ptr(), labels.data_ptr(), output.data_ptr(), torch.get_num_threads())

@@ -89,8 +89,7 @@ class TorchBackend(Backend):
 
     def bind(self, plan: Plan, x: Tensor, labels: Tensor, output: Tensor) -> tuple[Action, int]:
         def run() -> None:
-            scale, shift = plan.input_affine
-            image = scale * x + shift
+            image = plan.input_map(x)
             at = plan.buffers  # a value is freed when the next one takes its buffer's number
             held = {at[plan.input]: image.contiguous(memory_format=torch.channels_last)}
             for op in plan.operations:

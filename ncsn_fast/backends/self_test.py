@@ -77,8 +77,8 @@ def _check_step(
     generator = torch.Generator(device).manual_seed(0)
     count = min(len(program.x), DISTINCT_IMAGES)
     images = torch.empty_like(program.x[:count]).uniform_(-1, 1, generator=generator)
-    scale, shift = plan.input_affine
-    x = (images - shift) / scale
+    centre, scale = plan.input_map
+    x = centre + images / scale
     levels = max(len(layer.norm) for layer in backend.layers.values() if layer.norm is not None)
     labels = torch.full((count,), levels - 1, device=device)
     if state is None:  # a chain has one label for all of its images

@@ -122,7 +122,7 @@ def _renamed_copies(tensors: Mapping[str, Tensor], like: Weights) -> dict[str, d
 
 
 def _role(path: str) -> str | None:
-    """ "average" or "raw", by the last word that tells, else by the place in the official list."""
+    """Whether it is the average or raw: by its last telling word, else by its place in a list."""
     for word in reversed(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", path)):  # snake or camel case
         if word.lower() in ROLES:
             return ROLES[word.lower()]

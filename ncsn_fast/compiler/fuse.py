@@ -38,7 +38,7 @@ def make_plan(architecture: Architecture, height: int, width: int) -> Plan:
         replace(op, emits_statistics=op.target in normalised) if isinstance(op, Conv) else op
         for op in operations
     ]
-    return Plan(tuple(operations), architecture.activation, architecture.input_affine)
+    return Plan(tuple(operations), architecture.activation, architecture.input_map)
 
 
 class Fuser:

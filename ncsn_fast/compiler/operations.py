@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ncsn_fast.compiler.buffers import assign_buffers
+from ncsn_fast.models.architecture import InputMap
 
 POOL_SIZE = 5
 
@@ -99,7 +100,7 @@ class Plan:
 
     operations: tuple[Operation, ...]
     activation: str = "elu"
-    input_affine: tuple[float, float] = (1, 0)  # the first layer reads scale * x + shift
+    input_map: InputMap = InputMap()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         written = {self.input}

@@ -104,6 +104,8 @@ def _probe(module: nn.Module, architecture: Architecture) -> Architecture:
     if not isinstance(theirs, Tensor) or theirs.shape != ours.shape:
         raise ValueError("the module does not return one tensor of its input's shape")
 
+    if weight.itemsize < 4 and not theirs.isfinite().all():
+        raise ValueError(f"the module overflows {weight.dtype} on a probe: call .float() on it")
     theirs = theirs.float()
     candidates = {undivided: ours / architecture.unit}
     if sigmas is not None:

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 import torch
 from torch import Tensor, nn
 
-from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.architecture import Architecture, InputMap
 from ncsn_fast.models.blocks import RefineBlock, ResidualBlock, conv3x3, make_activation, make_norm
 from ncsn_fast.models.settings import SamplingSettings
 
@@ -96,7 +96,9 @@ class ScoreNetwork(nn.Module):
         labels = torch.as_tensor(labels, device=x.device).reshape(-1)
         low, high = self.input_range
         is_transformed = self.logit_transform or self.rescaled
-        output = self.layers(x if is_transformed else (x - low) * (2 / (high - low)) - 1, labels)
+        output = self.layers(
+            x if is_transformed else InputMap.onto_signed_unit(low, high)(x), labels
+        )
         if not self.divide_by_sigma:
             return output / (high - low)  # the chain rule; a division by sigma includes it
         if self.sigmas is None:
@@ -138,8 +140,7 @@ def before_scaling(
 ) -> Tensor:
     """The last layer's output with these weights, in plain PyTorch."""
     network = skeleton(replace(architecture, input_transform="rescaled", divide_by_sigma=False))
-    scale, shift = architecture.input_affine
-    return torch.func.functional_call(network, dict(weights), (scale * x + shift, labels))  # type: ignore[no-any-return]
+    return torch.func.functional_call(network, dict(weights), (architecture.input_map(x), labels))  # type: ignore[no-any-return]
 
 
 def skeleton(architecture: Architecture) -> ScoreNetwork:

@@ -1,7 +1,6 @@
 """`accelerate`: the fused engine behind the interface of the module that it replaces."""
 
 from collections import Counter
-from collections.abc import Mapping
 from functools import cache
 from typing import Any, Self
 
@@ -18,6 +17,8 @@ from ncsn_fast.runtime.evaluation import evaluate_network, is_capturing
 from ncsn_fast.runtime.gradients import WithGradients
 from ncsn_fast.runtime.registry import compiled_forms, inspect_module
 
+# These reach the module even if it does not have them yet.
+SETTINGS = ("sigmas", "logit_transform", "rescaled", "divide_by_sigma", "config", "sampling")
 SHARED_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 
 
@@ -58,8 +59,8 @@ class Accelerated(Wrapper):
         if name == "module":
             shared = {table: vars(value)[table] for table in SHARED_TABLES}
             vars(self).update(shared, module=value, training=value.training, _lookups=_Lookups())
-        elif name in vars(self) or name.startswith("_") or vars(self).get("_is_replica"):
-            super().__setattr__(name, value)  # DataParallel fills a replica with its own tensors
+        elif not self._is_the_modules(name):
+            super().__setattr__(name, value)
         elif name == "sigmas":
             held = getattr(self.module, "sigmas", None)
             like = held if isinstance(held, Tensor) else next(self.module.parameters())
@@ -67,13 +68,23 @@ class Accelerated(Wrapper):
         else:
             setattr(self.module, name, value)
 
+    def _is_the_modules(self, name: str) -> bool:
+        # DataParallel fills each replica with tensors of its own.
+        if "module" not in vars(self) or "_is_replica" in vars(self) or name.startswith("_"):
+            return False
+        is_own = name in vars(self) or hasattr(type(self), name)
+        return not is_own and (name in SETTINGS or hasattr(self.module, name))
+
     def train(self, mode: bool = True) -> Self:
         self.training = self.module.train(mode).training
         return self
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """With or without the "module." that DataParallel puts on each key."""
-        return self.module.load_state_dict(without_prefixes(state_dict), *args, **kwargs)
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        """Takes keys with or without the "module." that DataParallel puts before them."""
+        own = [key for key in state_dict if key.startswith(prefix)]
+        bare = without_prefixes({key.removeprefix(prefix): state_dict.pop(key) for key in own})
+        state_dict.update({prefix + name: value for name, value in bare.items()})
+        self.module._load_from_state_dict(state_dict, prefix, *rest)
 
     def __repr__(self) -> str:
         choices = [compiled.choice for compiled in compiled_forms(self.module)]

@@ -19,10 +19,11 @@ class StructureWatch:
 
     def __init__(self, module: nn.Module) -> None:
         layers = list(module.modules())
+        classes = {base for layer in layers for base in type(layer).__mro__}
         tables = [
             *map(vars, layers),
             *(vars(layer)[name] for layer in layers for name in HELD_BY_A_LAYER),
-            *map(vars, set(map(type, layers))),  # so that a patched `forward` shows
+            *map(vars, classes - set(nn.Module.__mro__)),  # so that a patched `forward` shows
             torch_module._global_forward_hooks,
             torch_module._global_forward_pre_hooks,
         ]
@@ -30,7 +31,10 @@ class StructureWatch:
         self.empty = [table for table in tables if not table]
         self.views = [table.values() for table in tables if table]
         self.objects = list(chain.from_iterable(self.views))
-        self.layers, self.classes = layers[1:], list(map(type, layers))  # it must not hold `module`
+        self.layers, self.classes = (
+            layers[1:],
+            list(map(type, layers)),
+        )  # `module` must be free to go
         self.weights = list(module.parameters())
         self.memories = [weight.detach() for weight in self.weights]
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ncsn_fast import FallbackWarning
 from ncsn_fast.backends.choice import Choice
@@ -55,7 +55,7 @@ class CompiledModule:
         self.fallback_counts: Counter[str] = Counter()  # image-evaluations, by wider precision
         self.generation = 0  # counts the packings of the weights, twice each
         self._pinned: dict[Work, CapturedProgram] = {}  # which a user's CUDA graph points into
-        self._graph_repacks = False  # whether such a graph also writes the packed weights
+        self.packed_in_graphs: dict[int, Tensor] = {}  # weights that such a graph packs, by address
         self._watch: ValueWatch | None = None
         self._backends: dict[tuple[str, str], tuple[Backend, Plan]] = {}  # by name and precision
         self._lock = threading.RLock()
@@ -69,18 +69,21 @@ class CompiledModule:
             self.weights, self._watch = weights, None
 
     def refresh(self) -> int:
-        """Pack the weights again if their values have changed. Returns their generation."""
+        """Pack the weights again if their values have changed. Returns their generation.
+
+        A user's graph may have packed other values since, so with one they are always packed.
+        """
         with self._lock:
             if self._watch is None:
                 self._watch = self._or_on_torch(
                     lambda: ValueWatch(list(self.weights.values()), self.choice)
                 )
-            if self._watch.has_changed() or self._graph_repacks or self.generation % 2:
+            if self._watch.has_changed() or self.packed_in_graphs or self.generation % 2:
                 self.generation |= 1  # stays odd if the packing fails or is interrupted
                 check_finite(self.weights)
                 for backend, plan in self._backends.values():
                     self._pack(backend, plan)
-                if not self._graph_repacks:
+                if not self.packed_in_graphs:
                     self.policy.retry_below.clear()
                 self.generation += 1
             return self.generation
@@ -113,7 +116,7 @@ class CompiledModule:
 
     def pack_in_users_graph(self, precision: str) -> None:
         """Record the packing in the capture that is under way, so that replays see new weights."""
-        self._graph_repacks = True
+        self.packed_in_graphs |= {w.data_ptr(): w.detach() for w in self.weights.values()}
         for backend, plan in self._backends.values():
             if backend.precision == precision:
                 backend.load(plan, self.weights)

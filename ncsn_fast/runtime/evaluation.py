@@ -25,7 +25,8 @@ def evaluate_network(compiled: CompiledModule, x: Tensor, labels: Tensor, frozen
         def attempt(precision: str) -> Tensor:
             # Checking afterwards lets a GPU work while the host prepares the check.
             generation = compiled.generation
-            output = _run(compiled, x, labels, precision) if generation and x.is_cuda else None
+            may_be_current = generation and x.is_cuda and not compiled.packed_in_graphs
+            output = _run(compiled, x, labels, precision) if may_be_current else None
             if (frozen or compiled.refresh() == generation) and output is not None:
                 return output
             return _run(compiled, x, labels, precision)

@@ -30,7 +30,8 @@ class PrecisionPolicy:
         *narrow, widest = precisions_from(self.chosen)
         for precision in narrow if len(x) else ():
             seen = x - self.origin
-            if precision in self.retry_below and _peak(seen) >= self.retry_below[precision]:
+            limit = self.retry_below.get(precision)  # once, since other threads change it
+            if limit is not None and _peak(seen) >= limit:
                 continue
             result = attempt(precision)
             in_range, is_flat = read(torch.stack([is_in_range(result), _is_flat(seen)]))

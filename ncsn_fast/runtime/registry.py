@@ -1,4 +1,4 @@
-"""What is known about each live module, for as long as it lives."""
+"""What is known about each live module. It is kept on the module, so that the two die together."""
 
 import threading
 import weakref
@@ -11,24 +11,40 @@ from ncsn_fast.models.live import read_architecture
 from ncsn_fast.runtime.changes import StructureWatch
 from ncsn_fast.runtime.compiled import CompiledModule
 
+ATTRIBUTE = "_ncsn_fast"
+REMEMBERED_STRUCTURES = 2  # so that switching between train() and eval() needs no new probe
+
+_lock = threading.RLock()
+
 
 class KnownModule:
-    """A module's architecture, and its compiled forms. It does not keep the module alive."""
+    """A module's architecture, and its compiled forms."""
 
     def __init__(self, module: nn.Module, architecture: Architecture) -> None:
         self.architecture = architecture
         self.compiled: dict[Choice, CompiledModule] = {}
-        self.structure, self.weights = StructureWatch(module), dict(module.named_parameters())
+        self.weights: dict[str, nn.Parameter] = {}
+        self.structures: list[StructureWatch] = []
+        # The structures refer to the module's attributes, and so to this object. Without the
+        # callback, device memory would wait for the garbage collector.
+        self.owner = weakref.ref(module, lambda _: self.release())
 
-    def look_again(self, module: nn.Module) -> None:
-        """After a change that has left the architecture as it was."""
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy or a pickle of the module gets an empty tuple instead."""
+        return tuple, ()
+
+    def release(self) -> None:
+        self.compiled, self.weights, self.structures = {}, {}, []
+
+    def accept(self, module: nn.Module) -> None:
+        """Remember the module's structure, which has been found to have this architecture."""
         weights = dict(module.named_parameters())
         are_the_same = all(weight is self.weights.get(name) for name, weight in weights.items())
-        if not (are_the_same and self.structure.weights_are_in_place()):
-            self.weights = weights
+        if not (are_the_same and self.structures[0].weights_are_in_place()):
+            self.weights, self.structures = weights, []
             for compiled in self.compiled.values():
                 compiled.follow(weights)
-        self.structure = StructureWatch(module)
+        self.structures = [StructureWatch(module), *self.structures][:REMEMBERED_STRUCTURES]
 
     def compiled_for(self, choice: Choice) -> CompiledModule:
         with _lock:
@@ -38,29 +54,32 @@ class KnownModule:
             return self.compiled[choice]
 
 
-_known: weakref.WeakKeyDictionary[nn.Module, KnownModule] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
-
-
 def inspect_module(module: nn.Module, *, may_run: bool = True) -> KnownModule:
     """Reads the module on first sight, and again after any change to what it is made of.
 
     Reading it runs it, which `may_run=False` forbids.
     """
     with _lock:
-        known = _known.get(module)
-        if known is not None and known.structure.is_unchanged(module):
+        known = _known_about(module)
+        if known and any(structure.is_unchanged(module) for structure in known.structures):
             return known
         if not may_run:
             raise RuntimeError("the module has changed: call the score once before capturing")
         architecture = read_architecture(module)
         if known is None or known.architecture != architecture:
-            known = _known[module] = KnownModule(module, architecture)
-        else:
-            known.look_again(module)
+            if known:
+                known.release()
+            known = vars(module)[ATTRIBUTE] = KnownModule(module, architecture)
+        known.accept(module)
         return known
 
 
 def compiled_forms(module: nn.Module) -> list[CompiledModule]:
-    with _lock:
-        return list(_known[module].compiled.values()) if module in _known else []
+    known = _known_about(module)
+    return list(known.compiled.values()) if known else []
+
+
+def _known_about(module: nn.Module) -> KnownModule | None:
+    """A shallow copy of a module starts with the original's attributes, this one included."""
+    known = vars(module).get(ATTRIBUTE)
+    return known if isinstance(known, KnownModule) and known.owner() is module else None

@@ -52,7 +52,7 @@ def train(
 ) -> ScoreNetwork:
     """Train NCSNv2 or NCSN on `data` in the folder `out`, and return the averaged model.
 
-    `data` is a folder of pictures, an array or its file, a Dataset, or a data set's name. Settings
+    `data` is an array, a file or folder of pictures or arrays, a Dataset, or a set's name. Settings
     are the fields of `Recipe` (`width`, `steps`, `batch_size`, ...), on top of `preset`. `init` is
     a model to fine-tune. The same call resumes a stopped run, and more `steps` extend a finished
     one. The state is saved every minute, or every `checkpoint_every` steps; `report_every=0` turns

@@ -8,7 +8,7 @@ from ncsn_fast.backends.gpu import backend, binding, candidates
 from ncsn_fast.backends.gpu.candidates import Card
 from ncsn_fast.backends.gpu.trial import Trial
 from ncsn_fast.compiler.operations import Conv, Plan, Resize, Value
-from ncsn_fast.models.architecture import ACTIVATIONS
+from ncsn_fast.models.architecture import ACTIVATIONS, InputMap
 from tests.goldens import synthetic_weight
 from tests.helpers import GPU_OR_CPU as DEVICE
 
@@ -55,7 +55,7 @@ def every_operation(seed, channels, height, width):
         Resize("up", i, up),
         Conv("out", up, out),
     )
-    plan = Plan(operations, pick.choice(ACTIVATIONS), input_affine=(2, -1))
+    plan = Plan(operations, pick.choice(ACTIVATIONS), input_map=InputMap(0.5, 2.0))
     return plan, weights_of(plan)
 
 

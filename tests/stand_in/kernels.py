@@ -99,8 +99,8 @@ def resize_kernel(source, target, **_):
     _store(target, F.interpolate(_planes(source), size, mode="bilinear", align_corners=True))
 
 
-def ingest_kernel(x, target, scale, shift, **_):
-    x = scale * x + shift
+def ingest_kernel(x, target, centre, scale, **_):
+    x = (x - centre) * scale
     rounded = x.to(target.dtype).float()
     _store(target, pad_to(torch.cat([rounded, x - rounded], 1), target.shape[3], *x.shape[2:]))
 

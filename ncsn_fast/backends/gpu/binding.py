@@ -60,7 +60,7 @@ class Binding:
 
     def launches(self, output: Tensor, card: Card, choose: Chooser) -> list[Action]:
         plan, maps = self.plan, self.maps
-        launches: list[Action] = [partial(ingest, self.x, maps[plan.input], *plan.input_affine)]
+        launches: list[Action] = [partial(ingest, self.x, maps[plan.input], *plan.input_map)]
         for index, op in enumerate(plan.operations):
             if not isinstance(op, Conv):
                 launches.append(partial(resize, maps[op.source], maps[op.target]))
