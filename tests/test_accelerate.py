@@ -315,3 +315,27 @@ def test_inside_torch_compile():
     )
     assert agrees(compiled, module)
     assert sum(len(graph.graph.nodes) for graph in graphs) < 10
+
+
+@torch.no_grad()
+def test_a_fork_that_rounds_odd_sizes_up_is_refused_at_those_alone():
+    model = tiny()
+    for layer in model.modules():
+        if isinstance(layer, nn.AvgPool2d):
+            layer.ceil_mode = True
+    score = ncsn_fast.accelerate(model.to(DEVICE))
+    assert agrees(score, model)
+    with pytest.raises(ValueError, match="does not halve evenly"):
+        score(images(1, 1, 8, 9), 0)
+    with pytest.raises(ValueError, match="does not halve evenly"):
+        ncsn_fast.sample(model, 1, shape=(9, 8))
+
+
+@torch.no_grad()
+def test_a_module_that_fails_at_odd_sizes_is_computed_with_rounding_down():
+    def even_only(layer, inputs):
+        assert inputs[0].shape[-1] % 2 == 0
+
+    module, x = official(), images(2, 1, 8, 9)
+    module.begin_conv.register_forward_pre_hook(even_only)
+    assert error(ncsn_fast.accelerate(module)(x, LABELS), official()(x, LABELS)) < TOLERANCE

@@ -96,6 +96,11 @@ class Architecture:
         return STAGES[self.depth]
 
     @property
+    def shrinkage(self) -> int:
+        """How many times smaller the coarsest feature map's sides are than the image's."""
+        return 1 << sum(stage.halve for stage in self.stages)
+
+    @property
     def unit(self) -> float:
         return self.input_range[1] - self.input_range[0]
 
@@ -122,7 +127,7 @@ class Architecture:
                 f"this network takes {self.channels}-channel images of shape "
                 f"({self.channels}, H, W), not {tuple(shape)}"
             )
-        smallest = 2 ** sum(stage.halve for stage in self.stages)
+        smallest = self.shrinkage
         last = self.stages[-1]
         if any(name.startswith(f"{last.name}.") for name in self.circular_convs):
             smallest *= last.dilation  # circular padding wraps round once at most

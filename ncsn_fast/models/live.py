@@ -57,6 +57,18 @@ def read_architecture(module: nn.Module) -> Architecture:
         return _probe(module, architecture)
 
 
+def check_odd_size(
+    module: nn.Module, architecture: Architecture, leftover: tuple[int, int]
+) -> None:
+    """Refuse a fork that halves odd sizes in another way than by rounding down, as we do."""
+    try:
+        with torch.no_grad():
+            _probe(module, architecture, leftover)
+    except ValueError as error:
+        if error.__cause__ is None:  # else the module fails at this size, as the official one does
+            raise ValueError(f"at a size that does not halve evenly, {error}") from None
+
+
 def _read_activation(module: nn.Module) -> str:
     act = getattr(module, "act", None)
     if act is None:
@@ -76,7 +88,9 @@ def _read_padding(module: nn.Module) -> frozenset[str]:
     return frozenset(name for name, mode in modes.items() if mode == "circular")
 
 
-def _probe(module: nn.Module, architecture: Architecture) -> Architecture:
+def _probe(
+    module: nn.Module, architecture: Architecture, leftover: tuple[int, int] = (0, 0)
+) -> Architecture:
     """Run the module beside our network, to see if it divides by sigma and that they agree."""
     weight = next(module.parameters())
     device, tolerance = weight.device, _tolerance(weight)
@@ -85,8 +99,8 @@ def _probe(module: nn.Module, architecture: Architecture) -> Architecture:
     levels = architecture.norm_levels or (1 if sigmas is None else len(sigmas))
     labels = torch.linspace(0, levels - 1, len(PROBE_NOISE), device=device).round().long()
     # Wide enough at the coarsest stage for the outer taps of dilation 4 to land inside.
-    side = 5 * 2 ** sum(stage.halve for stage in architecture.stages)
-    generator, shape = torch.Generator().manual_seed(0), (architecture.channels, side, side)
+    height, width = (5 * architecture.shrinkage + extra for extra in leftover)
+    generator, shape = torch.Generator().manual_seed(0), (architecture.channels, height, width)
     draw = partial(torch.rand, shape, generator=generator, device="cpu")
     x = torch.stack([draw() + noise * (2 * draw() - 1) for noise in PROBE_NOISE])
     x = (architecture.input_range[0] + architecture.unit * x).to(weight)

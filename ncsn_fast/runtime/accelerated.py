@@ -1,4 +1,4 @@
-"""`accelerate`: the fused engine behind the interface of the module that it replaces."""
+"""`accelerate`: the fused kernels behind the interface of the module that it replaces."""
 
 from collections import Counter
 from functools import cache
@@ -23,11 +23,11 @@ SHARED_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_mod
 
 
 class _Lookups:
-    """What an `Accelerated` has looked up, by device and precision. A copy starts empty."""
+    """What an `Accelerated` has looked up, by device, precision and size. A copy starts empty."""
 
     def __init__(self) -> None:
         self.choose = cache(choose)
-        self.frozen: dict[tuple[torch.device, str], CompiledModule] = {}
+        self.frozen: dict[tuple[torch.device, str, torch.Size], CompiledModule] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Lookups, ()
@@ -132,11 +132,14 @@ class Accelerated(Wrapper):
         return output / sigmas.to(x.device, torch.float32)[labels].view(-1, 1, 1, 1)
 
     def _compiled(self, x: Tensor) -> CompiledModule:
-        key = x.device, self.precision or default_precision(x.device)
+        precision = self.precision or default_precision(x.device)
+        key = x.device, precision, x.shape[2:]
         if self.frozen and (compiled := self._lookups.frozen.get(key)):
             return compiled
         known = inspect_module(self.module, may_run=not is_capturing(x))
-        compiled = known.compiled_for(self._lookups.choose(x.device, self.backend, key[1]))
+        compiled = known.compiled_for(
+            self._lookups.choose(x.device, self.backend, precision), x.shape[2:]
+        )
         if self.frozen and not is_capturing(x):  # the promise begins with the first call
             with running_on(compiled.choice):
                 compiled.refresh()

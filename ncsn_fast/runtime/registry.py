@@ -2,12 +2,13 @@
 
 import threading
 import weakref
+from collections.abc import Sequence
 
 from torch import nn
 
 from ncsn_fast.backends.choice import Choice
 from ncsn_fast.models.architecture import Architecture
-from ncsn_fast.models.live import read_architecture
+from ncsn_fast.models.live import check_odd_size, read_architecture
 from ncsn_fast.runtime.changes import StructureWatch
 from ncsn_fast.runtime.compiled import CompiledModule
 
@@ -38,6 +39,7 @@ class KnownModule:
 
     def accept(self, module: nn.Module) -> None:
         """Remember the module's structure, which has been found to have this architecture."""
+        self.probed_leftovers = {(0, 0)}  # of an image's sides, after all of the halvings
         weights = dict(module.named_parameters())
         are_the_same = all(weight is self.weights.get(name) for name, weight in weights.items())
         if not (are_the_same and self.structures[0].weights_are_in_place()):
@@ -46,8 +48,15 @@ class KnownModule:
                 compiled.follow(weights)
         self.structures = [StructureWatch(module), *self.structures][:REMEMBERED_STRUCTURES]
 
-    def compiled_for(self, choice: Choice) -> CompiledModule:
+    def compiled_for(self, choice: Choice, size: Sequence[int]) -> CompiledModule:
+        """To run on images of this height and width."""
         with _lock:
+            height, width = (side % self.architecture.shrinkage for side in size)
+            if (height, width) not in self.probed_leftovers and (
+                module := self.owner()
+            ) is not None:
+                check_odd_size(module, self.architecture, (height, width))
+                self.probed_leftovers.add((height, width))
             if choice not in self.compiled:
                 self.compiled[choice] = CompiledModule(self.architecture, choice)
                 self.compiled[choice].follow(self.weights)

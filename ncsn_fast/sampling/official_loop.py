@@ -30,7 +30,9 @@ def anneal_Langevin_dynamics(
     ladder = [float(sigma) for sigma in sigmas]
     if looks_like_ncsn(scorenet):
         assert isinstance(scorenet, nn.Module)
-        scorenet = _as_score(accelerate(scorenet, frozen=True), ladder)  # no user code runs below
+        if not isinstance(scorenet, Accelerated):
+            scorenet = accelerate(scorenet, frozen=True)  # no user code runs below
+        scorenet = _as_score(scorenet, ladder)
     x, states = x_mod, []
     for level, sigma in enumerate(ladder):
         labels = torch.full((len(x),), level, device=x.device)

@@ -62,7 +62,9 @@ class FusedSteppers(Steppers):
         self, module: nn.Module, choice: Choice, shape: tuple[int, ...], divide_by_sigma: bool
     ) -> None:
         self.shape, self.divide_by_sigma = shape, divide_by_sigma
-        self.compiled = compiled = inspect_module(module).compiled_for(choice)
+        known = inspect_module(module)
+        known.architecture.check_shape(shape)
+        self.compiled = compiled = known.compiled_for(choice, shape[1:])
         self.unit = compiled.architecture.unit
         plan = compiled.plan(shape)
         with running_on(choice):
