@@ -21,7 +21,7 @@ def test_the_graph_is_the_eager_chain(monkeypatch):
 
 
 def test_a_step_neither_allocates_nor_waits():
-    with Sampler(tiny(width=32)).source.stepper(4, False, "fp16") as stepper:
+    with Sampler(tiny(width=32)).steppers.stepper(4, False, "fp16") as stepper:
         before = torch.cuda.memory_stats()["allocation.all.allocated"]
         torch.cuda.set_sync_debug_mode("error")
         try:
