@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ncsn_fast
-from ncsn_fast.checkpoint.config import read_config
+from ncsn_fast.checkpoint.config import FIELDS, read_config
 from ncsn_fast.checkpoint.torch_file import read_torch_file
 from tests.goldens import DATA
 from tests.helpers import tiny
@@ -86,3 +86,10 @@ def test_a_stub_inside_the_checkpoint_does_not_hide_the_config_beside_it(tmp_pat
     (tmp_path / "config.yml").write_text("data: {rescaled: true}\nmodel: {nonlinearity: SiLU}")
     model = ncsn_fast.load(tmp_path)
     assert (model.rescaled, type(model.act)) == (True, torch.nn.SiLU)
+
+
+@pytest.mark.parametrize("field", sorted(set(FIELDS) - {"data.dataset"}))
+def test_a_field_of_the_wrong_type_is_named(field):
+    section, name = field.split(".")
+    with pytest.raises(ValueError, match=f"mine.yml: {field} is .*, not "):
+        read_config({section: {name: [1, 2, 3]}}, "mine.yml")

@@ -83,6 +83,7 @@ NCSN_ONLY = (
 )
 EXPECTED: dict[object, str] = {
     _flag: "true or false",
+    _word: "a name",
     _activation: "a name",
     _text: "a name",
     _positive: "a positive number",
