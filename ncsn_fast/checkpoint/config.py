@@ -94,17 +94,13 @@ EXPECTED: dict[object, str] = {
 
 def read_config(source: object, name: str, skipped: Collection[str] = ()) -> dict[str, Any]:
     """The FIELDS that are set, by dotted name. `name` says in errors which config is meant."""
-    top = read_yaml(Path(source).expanduser()) if isinstance(source, str | Path) else source
-    top = _look_up(top, "langevin_config") or top
+    config = read_yaml(Path(source).expanduser()) if isinstance(source, str | Path) else source
+    top = _unwrapped(config)
     if not any(_as_mapping(_look_up(top, section)) for section in SECTIONS):
         raise ValueError(f"{name} is no NCSN config: it has no data, model or sampling section")
     fields: dict[str, Any] = {}
     for key in [*FIELDS, *SYNONYMS]:
-        field, value = SYNONYMS.get(key, key), _look_up(top, key)
-        if isinstance(value, str) and (reference := re.fullmatch(r"\$\{([\w.]+)\}", value)):
-            value = (
-                found if (found := _look_up(top, reference[1])) is not None else value
-            )  # Hydra's
+        field, value = SYNONYMS.get(key, key), _dereferenced(top, _look_up(top, key))
         if value is None or field in skipped:
             continue
         try:
@@ -121,14 +117,12 @@ def read_config(source: object, name: str, skipped: Collection[str] = ()) -> dic
 
 def is_ncsn_config(value: object) -> bool:
     """Whether an object sets a field that only an NCSN config has."""
-    top = _look_up(value, "langevin_config") or value
-    return any(_look_up(top, key) is not None for key in NCSN_ONLY)
+    return _sets_any(value, NCSN_ONLY)
 
 
 def is_config(value: object) -> bool:
     """Whether an object sets any of the FIELDS."""
-    top = _look_up(value, "langevin_config") or value
-    return any(_look_up(top, key) is not None for key in [*FIELDS, *SYNONYMS])
+    return _sets_any(value, [*FIELDS, *SYNONYMS])
 
 
 def config_inside(stored: object) -> object:
@@ -138,6 +132,23 @@ def config_inside(stored: object) -> object:
     items = [stored.get("config"), *stored.values()]
     inner = (item for outer in items if isinstance(outer, Mapping) for item in outer.values())
     return max(filter(is_config, [*items, *inner]), key=is_ncsn_config, default=None)
+
+
+def _unwrapped(config: object) -> object:
+    """The object that has the SECTIONS, which some forks put under `langevin_config`."""
+    return _look_up(config, "langevin_config") or config
+
+
+def _sets_any(config: object, keys: Collection[str]) -> bool:
+    top = _unwrapped(config)
+    return any(_look_up(top, key) is not None for key in keys)
+
+
+def _dereferenced(top: object, value: Any) -> Any:
+    """What a Hydra reference such as ${data.channels} points to; any other value as it is."""
+    reference = re.fullmatch(r"\$\{([\w.]+)\}", value) if isinstance(value, str) else None
+    found = _look_up(top, reference[1]) if reference else None
+    return value if found is None else found
 
 
 def _look_up(config: object, dotted: str) -> Any:

@@ -19,6 +19,7 @@ SUFFIXES = (
 )
 EIGHT_TO_SIXTEEN_BITS = 257
 SIGNED, UNSIGNED = (2,), (1,)  # a TIFF's SampleFormat
+SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 DARKEST_DEEP_COLOUR = 64  # of 255; under that, cutting 16 bits to 8 leaves too few levels
 GRID_GAP = 2
 
@@ -41,23 +42,17 @@ def page_forms(path: Path) -> dict[int, Form]:
     """By page, without the thumbnails that JPEG and TIFF files may hold."""
     with opened(path) as picture:
         pages = [picture] if picture.format == "MPO" else ImageSequence.Iterator(picture)
-        forms = {
+        return {
             number: form_of(page)
             for number, page in enumerate(pages)
             if not _tiff_tag(page, ExifTags.Base.NewSubfileType, 0) & 1 or number == 0
         }
-    return forms
 
 
 def form_of(picture: Image.Image) -> Form:
     width, height = picture.size
     # Pillow turns a TIFF by itself, and gives its upright size.
-    if picture.format != "TIFF" and picture.getexif().get(ExifTags.Base.Orientation) in (
-        5,
-        6,
-        7,
-        8,
-    ):
+    if picture.format != "TIFF" and picture.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS:
         width, height = height, width
     if picture.mode in ("P", "PA"):
         red, green, blue = picture.convert("RGBA").split()[:3]
@@ -81,10 +76,7 @@ def pixels_of(picture: Image.Image, form: Form) -> np.ndarray:
     channels, height, width = form.shape
     if channels not in (1, 3):
         raise ValueError(f"pictures have 1 or 3 channels, and {channels} are needed")
-    stored, sample_format = (
-        _stored_type(picture),
-        _tiff_tag(picture, ExifTags.Base.SampleFormat, UNSIGNED),
-    )
+    stored, is_signed = _stored_type(picture), _is_signed(picture)
     is_deep = any(";16" in str(tile[3]) for tile in getattr(picture, "tile", ()))
     is_tiff, picture = picture.format == "TIFF", ImageOps.exif_transpose(picture)
     if stored is np.uint8:
@@ -97,9 +89,8 @@ def pixels_of(picture: Image.Image, form: Form) -> np.ndarray:
     else:
         values = np.asarray(picture)
         if is_tiff and values.dtype.kind in "iu":  # Pillow misreads signed 8 and unsigned 32 bits
-            values = values.view(
-                values.dtype.str.replace(values.dtype.kind, "ui"[sample_format == SIGNED])
-            )
+            kind = "i" if is_signed else "u"
+            values = values.view(values.dtype.str.replace(values.dtype.kind, kind))
         picture = Image.fromarray(values.astype(np.float32))
     pixels = np.atleast_3d(np.asarray(ImageOps.fit(picture, (width, height)), np.float32))
     planes = np.broadcast_to(pixels.transpose(2, 0, 1), form.shape)
@@ -114,8 +105,11 @@ def _stored_type(picture: Image.Image) -> type:
         picture.mode == "I" and picture.format in ("PNG", "PPM")
     ):
         return np.uint16
-    is_signed = _tiff_tag(picture, ExifTags.Base.SampleFormat, UNSIGNED) == SIGNED
-    return np.float32 if picture.mode in ("I", "F") or is_signed else np.uint8
+    return np.float32 if picture.mode in ("I", "F") or _is_signed(picture) else np.uint8
+
+
+def _is_signed(picture: Image.Image) -> bool:
+    return bool(_tiff_tag(picture, ExifTags.Base.SampleFormat, UNSIGNED) == SIGNED)
 
 
 def _tiff_tag(picture: Image.Image, tag: int, default: Any) -> Any:

@@ -75,18 +75,14 @@ class Inpainting:
         is_known = _expand_mask(torch.tensor(as_array(mask).copy(), device="cpu"), shape)
         self.is_known = is_known[:, :, None].expand(-1, -1, parts, -1, -1).flatten(1, 2)
         found = survey(images, self.is_known)
-        self.images, self.digest = (
-            suitably_scaled(images, found, sampler.space.data_range),
-            found.digest,
-        )
+        self.images = suitably_scaled(images, found, sampler.space.data_range)
+        self.digest = found.digest
         values = found.range_of(self.images)
-        if self.is_known.any() and (sampler.space.data_range or sampler.is_picture):
-            check_suits_model(values, sampler.space.data_range or UNIT)
-        if (
-            self.is_known.any()
-            and not sampler.space.from_data(torch.tensor(values)).isfinite().all()
-        ):
-            raise ValueError("the known pixels must be in the range that the model knows")
+        if self.is_known.any():
+            if sampler.space.data_range or sampler.is_picture:
+                check_suits_model(values, sampler.space.data_range or UNIT)
+            if not sampler.space.from_data(torch.tensor(values)).isfinite().all():
+                raise ValueError("the known pixels must be in the range that the model knows")
 
     def known(self, indices: Sequence[int]) -> Tensor:
         """The images that these completions are of, with NaN in their holes."""

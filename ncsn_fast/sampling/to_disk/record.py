@@ -51,7 +51,7 @@ def settings_of(sampler: Sampler) -> dict[str, Any]:
 class Record:
     """A JSON file of settings. Under "files" it lists the arrays, grids and GIFs that we wrote.
 
-    Hold `lock` to call any method.
+    Hold `lock` to call `claim` or `writing`, which change the record.
     """
 
     def __init__(self, path: Path) -> None:
@@ -69,8 +69,9 @@ class Record:
                 )
             self._store(asked | {"files": []})
             return
+        stored = self._stored()
         with reading_json(self.path):
-            stored = _as_current_version(self._stored(), asked)
+            stored = _as_current_version(stored, asked)
         if any_precision and stored.get("precision") in ALIKE_PRECISIONS:
             del asked["precision"]
         if changed := differences(stored, asked):
@@ -104,7 +105,8 @@ class Record:
     def _stored(self) -> dict[str, Any]:
         with reading_json(self.path):
             stored: dict[str, Any] = json.loads(self.path.read_bytes())
-            " ".join(stored.get("files", ()))  # which only a list of strings allows
+            if not all(isinstance(entry, str) for entry in stored.get("files", ())):
+                raise TypeError("files must be a list of strings")
         return stored
 
     def _store(self, contents: Mapping[str, Any]) -> None:
