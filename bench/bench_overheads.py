@@ -11,7 +11,7 @@ import torch
 import ncsn_fast
 from bench.workloads import DEVICE, WORKLOADS
 from ncsn_fast.processes import find_place
-from ncsn_fast.runtime.registry import compiled_forms, inspect_module
+from ncsn_fast.runtime.registry import compiled_forms, known_module
 from ncsn_fast.sampling.sampler import Sampler
 from ncsn_fast.sampling.to_disk.sample_files import sampling_job
 
@@ -69,11 +69,12 @@ def bench_one_call(workload, part, timed):
     )
     score(x, 0)
     (compiled,), frozen = compiled_forms(model), ncsn_fast.accelerate(model, frozen=True)
+    recording = known_module(model).calls[0][1].recording
     actions = {
         "call": lambda: score(x, 0),
         "network alone": compiled.pool.idle[-1][1].replay,
         "frozen call": lambda: frozen(x, 0),
-        "checks alone": lambda: (inspect_module(model), compiled.refresh()),
+        "checks alone": lambda: (recording.is_current(model), compiled.refresh()),
     }
     calls = 200 if workload == "bundled-batch1" or part == "checks alone" else 10
     timed(f"a call, {workload}", part, lambda: [actions[part]() for _ in range(calls)], calls)

@@ -53,10 +53,10 @@ def timed(action):
 @click.command(help=__doc__)
 @click.option("--cores", default=8)
 def main(cores):
-    binding, output = meta_binding(CIFAR.architecture, (CIFAR.gpu_batch, *CIFAR.shape))
+    binding = meta_binding(CIFAR.plan(CIFAR.gpu_batch))
     with tempfile.TemporaryDirectory() as empty, compiling_for(CARDS[90]):
         os.environ.update(TRITON_CACHE_DIR=empty, XDG_CACHE_HOME=empty)
-        launches, _ = contenders(binding, output, CARDS[90])
+        launches, _ = contenders(binding, CARDS[90])
         compilations, listing = timed(lambda: needed_compilations(launches))
         with lock_waits() as waits:
             each = [timed(compilation)[1] for compilation in compilations]

@@ -17,7 +17,6 @@ from bench.official_style import copy_of, langevin_loop
 from bench.workloads import DEVICE, WORKLOADS
 from ncsn_fast.backends.gpu.tuning import cache_folder
 from ncsn_fast.backends.self_test import image_errors
-from ncsn_fast.compiler.fuse import make_plan
 
 SHORT_STEPS_A_LEVEL, PUBLISHED_STEPS_A_LEVEL = 10, 100
 STEP_SIZE = 2e-5
@@ -117,7 +116,7 @@ def peer(workload, name, batch, duration):
 def convolutions(workload, duration):
     """Times torch's bare convolution (cuDNN on a GPU) on the two layers with most arithmetic."""
     flops = Counter()
-    for conv in make_plan(workload.architecture, *workload.size).convs:
+    for conv in workload.plan(1).convs:
         flops[conv.source[1:], conv.target.channels, conv.kernel, conv.dilation] += conv.flops
     like = {
         "dtype": torch.float16 if DEVICE.type == "cuda" else torch.float32,

@@ -1,15 +1,21 @@
 """What is timed: the published networks, and what forks do with them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
 
 import ncsn_fast
+from bench.ncsnpp_style import NCSNpp, Speech
 from ncsn_fast.checkpoint.load import circular_convs
-from ncsn_fast.compiler.fuse import make_plan
+from ncsn_fast.compiler.plan import plan_graph
+from ncsn_fast.compiler.summary import unfused_flops
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.model import ScoreNetwork
 from ncsn_fast.models.settings import SamplingSettings, geometric_ladder
+from ncsn_fast.recording.record import Call, record
+from tests.helpers import plan_of
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 LEVELS = 10  # NCSN's
@@ -32,9 +38,13 @@ class Workload:
     def batch(self):
         return self.gpu_batch if DEVICE.type == "cuda" else self.cpu_batch
 
-    @property
+    @cached_property
     def flops(self):
-        return make_plan(self.architecture, *self.size).flops
+        plan = self.plan(1)
+        return plan.flops + unfused_flops(plan).total()
+
+    def plan(self, images):
+        return plan_of(self.architecture, images, *self.size)
 
     def model(self):
         """Randomly initialised, since times do not depend on the weights."""
@@ -47,6 +57,49 @@ class Workload:
             .to(DEVICE)
             .eval()
         )
+
+
+@dataclass(frozen=True)
+class UNet:
+    """A network that users bring as a module of their own, and call as `module(x, level)`."""
+
+    build: Callable
+    shape: tuple[int, int, int]
+    cpu_batch: int
+    gpu_batch: int
+    dtype: torch.dtype = torch.float32
+
+    batch, flops = Workload.batch, cached_property(Workload.flops.func)
+
+    def model(self):
+        torch.manual_seed(0)
+        return self.build().to(DEVICE).eval()
+
+    def arguments(self, images):
+        x = torch.rand(images, *self.shape, dtype=self.dtype, device=DEVICE)
+        return x, torch.linspace(1, 40, images, device=DEVICE)
+
+    def plan(self, images):
+        with torch.no_grad():
+            graph = record(self.model(), Call(self.arguments(images), {}, False)).graph
+        return plan_graph(graph)
+
+
+def ddpm():
+    """The network of google/ddpm-cifar10-32, with random weights."""
+    from diffusers import UNet2DModel
+
+    return UNet2DModel(
+        sample_size=32,
+        block_out_channels=(128, 256, 256, 256),
+        down_block_types=("DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "UpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
+        attention_head_dim=None,
+        downsample_padding=0,
+        flip_sin_to_cos=False,
+        freq_shift=1,
+        norm_eps=1e-6,
+    )
 
 
 def ncsn(channels, width):
@@ -72,4 +125,11 @@ WORKLOADS = {
     "mri-158x320": Workload(MRI, (158, 320), 1, 1, 4000),
     "mimo": Workload(Architecture(2, 32, "deepest"), (64, 16), 100, 100, 117_861),
     "lidar": Workload(LIDAR, (64, 1024), 1, 8, 1161),
+}
+LARGE_UNET = 128, (1, 1, 2, 2, 2, 2, 2), 2, 4
+UNETS = {
+    "ddpm-cifar10": UNet(ddpm, (3, 32, 32), 16, 250),
+    "ncsnpp-cifar10": UNet(partial(NCSNpp, 3, 128, (1, 2, 2, 2), 4, 1), (3, 32, 32), 16, 250),
+    "ncsnpp-256": UNet(partial(NCSNpp, 3, *LARGE_UNET, pyramid=True), (3, 256, 256), 1, 4),
+    "speech": UNet(partial(Speech, *LARGE_UNET), (2, 256, 320), 1, 1, torch.complex64),
 }

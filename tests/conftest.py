@@ -1,3 +1,4 @@
+import gc
 import os
 import shlex
 import sys
@@ -34,6 +35,10 @@ def pytest_configure(config):
         config.add_cleanup(lambda: modes.__exit__(None, None, None))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all of torch, Triton and diffusers
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU, or --stand-in")
@@ -51,6 +56,12 @@ def _own_tuning_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def _no_gradients():
+    with torch.no_grad():
+        yield
 
 
 @pytest.fixture

@@ -30,13 +30,21 @@ def arrays(path):
         return {k: v.item() if v.ndim == 0 else torch.from_numpy(v) for k, v in stored.items()}
 
 
-def synthetic_weight(key, shape):
+def synthetic_weight(key, shape, is_unet=False):
     z = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(shape)
-    if len(shape) == 4:
+    if key.endswith(".W"):
+        z = 16 * z if len(shape) == 1 else z * 0.8 / math.sqrt(shape[0])
+    elif len(shape) == 4 or (is_unet and len(shape) == 2):
         z = z * 0.8 / math.sqrt(math.prod(shape[1:]))
     else:
-        z = 0.1 * z if key.endswith((".bias", ".beta")) else 0.8 + 0.2 * z
+        z = 0.1 * z if key.endswith((".bias", ".beta", ".b")) else 0.8 + 0.2 * z
     return torch.from_numpy(z).float()
+
+
+def with_synthetic_weights(module, is_unet=False):
+    for name, weight in module.named_parameters():
+        weight.data = synthetic_weight(name, weight.shape, is_unet)
+    return module.eval()
 
 
 def golden(name):

@@ -11,8 +11,11 @@ import torch.distributed as dist
 from torch import nn
 
 import ncsn_fast
+from bench import official_style
 from bench.official_style import Network, copy_of
 from ncsn_fast.backends.choice import default_precision
+from ncsn_fast.models.equivalence import read_architecture
+from ncsn_fast.models.score_graph import score_plan
 from ncsn_fast.runtime import pool
 from ncsn_fast.runtime.registry import compiled_forms
 from tests.goldens import CHAINS, DATA, arrays, error, golden
@@ -94,26 +97,43 @@ def test_distributed_data_parallel():
         dist.destroy_process_group()
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda m: m.register_forward_hook(lambda _, __, y: y.sigmoid()), "sigmoid on its output"),
-        (lambda m: m.register_forward_hook(lambda _, __, y: 2 * y), "scales its output"),
-        (lambda m: setattr(m.refine2, "pool", nn.functional.avg_pool2d), "% off"),
-        (lambda m: m.register_forward_pre_hook(lambda _, a: (a[0].clamp(-3, 3), a[1])), "% off"),
-        (lambda m: setattr(m, "act", nn.GELU()), "activation GELU"),
-        (lambda m: setattr(m.end_conv, "padding_mode", "reflect"), "end_conv has 'reflect'"),
-        (lambda m: m.add_module("attention", nn.Linear(2, 2)), "unexpected: attention"),
-        (lambda m: m.end_conv.bias.data.fill_(torch.nan), "NaN"),
-    ],
-)
-def test_another_function_is_refused(change, message):
+OTHER_FUNCTIONS = {
+    "a sigmoid": lambda m: m.register_forward_hook(lambda _, __, y: y.sigmoid()),
+    "a scaled output": lambda m: m.register_forward_hook(lambda _, __, y: 2 * y),
+    "another pool": lambda m: setattr(m.refine2, "pool", nn.functional.avg_pool2d),
+    "a clamp": lambda m: m.register_forward_pre_hook(lambda _, a: (a[0].clamp(0, 0.9), a[1])),
+    "GELU": lambda m: setattr(m, "act", nn.GELU()),
+    "GroupNorm as the activation": lambda m: setattr(m, "act", nn.GroupNorm(1, 4).to(DEVICE)),
+    "reflected padding": lambda m: setattr(m.end_conv, "padding_mode", "reflect"),
+}
+
+
+@pytest.mark.parametrize("change", OTHER_FUNCTIONS)
+def test_another_function_is_computed_but_not_saved_as_ours(change, tmp_path):
     module = official()
-    change(module)
-    with pytest.raises(ValueError, match=message):
-        ncsn_fast.accelerate(module)
-    with pytest.raises(ValueError, match=message):
-        ncsn_fast.sample(module, 1, shape=(8, 8), steps_per_level=1, step_size=1e-5)
+    OTHER_FUNCTIONS[change](module)
+    assert agrees(ncsn_fast.accelerate(module), module)
+    assert not agrees(official(), module)
+    options = {"shape": (1, 8, 8), "steps_per_level": 1, "step_size": 1e-5, "seed": 0}
+    options |= {"sigmas": module.sigmas, "clamp": False, "denoise": False}
+    found, expected = (ncsn_fast.sample(score, 2, **options) for score in (module, module.__call__))
+    assert error(found, expected) < TOLERANCE
+    with pytest.raises(ValueError, match=r"computes something else|unexpected: act"):
+        ncsn_fast.save(module, tmp_path / "model.safetensors")
+
+
+def test_a_fork_that_reads_its_own_sigmas_takes_no_others():
+    module = official()
+    OTHER_FUNCTIONS["a sigmoid"](module)
+    with pytest.raises(ValueError, match="assign to them"):
+        ncsn_fast.sample(module, 1, shape=(8, 8), steps_per_level=1, step_size=1e-5, sigmas=[3, 1])
+
+
+def test_weights_that_are_not_finite_are_named():
+    module = official()
+    module.end_conv.bias.data.fill_(torch.nan)
+    with pytest.raises(ValueError, match=r"NaN or infinity, in end_conv\.bias"):
+        ncsn_fast.accelerate(module)(images(), LABELS)
 
 
 def test_later_changes_to_the_module_are_followed():
@@ -154,7 +174,8 @@ def test_any_input_and_a_new_result_each_time():
         assert result.dtype == torch.float32
         assert error(result, expected) < TOLERANCE
     assert len({result.data_ptr() for result in results}) == len(results)
-    assert score(x[:0], 0).shape == (0, 1, 9, 7)
+    with pytest.warns(UserWarning, match="degrees of freedom"):  # as the module itself does
+        assert score(x[:0], 0).shape == (0, 1, 9, 7)
     assert agrees(copy.deepcopy(score), module)
 
 
@@ -268,8 +289,7 @@ def test_gradients(conditional):
 @pytest.mark.parametrize("name", CHAINS)
 def test_the_official_loop_reproduces_its_chain(name, monkeypatch):
     module, chain = copy_of(golden(name)[0]), arrays(DATA / "chains" / f"{name}.npz")
-    sigmas, calls = golden(name)[1]["sigmas"], []
-    module.register_forward_pre_hook(lambda *_: calls.append(1))
+    sigmas = golden(name)[1]["sigmas"]
     arguments = chain["x0"], module, sigmas.numpy(), chain["steps_per_level"], chain["step_size"]
     torch.manual_seed(0)
     states = ncsn_fast.anneal_Langevin_dynamics(*arguments)
@@ -279,7 +299,7 @@ def test_the_official_loop_reproduces_its_chain(name, monkeypatch):
     torch.manual_seed(0)
     (last,) = ncsn_fast.anneal_Langevin_dynamics(*arguments, final_only=True, denoise=False)
     assert torch.equal(last, states[-2])
-    assert len(calls) == 1  # the probe; every step was accelerated
+    assert compiled_forms(module)[0].pool.idle
 
 
 def test_the_official_signature_on_any_function(capsys):
@@ -318,24 +338,42 @@ def test_inside_torch_compile():
 
 
 @torch.no_grad()
-def test_a_fork_that_rounds_odd_sizes_up_is_refused_at_those_alone():
+def test_a_fork_that_rounds_odd_sizes_up():
     model = tiny()
     for layer in model.modules():
         if isinstance(layer, nn.AvgPool2d):
             layer.ceil_mode = True
-    score = ncsn_fast.accelerate(model.to(DEVICE))
-    assert agrees(score, model)
-    with pytest.raises(ValueError, match="does not halve evenly"):
-        score(images(1, 1, 8, 9), 0)
-    with pytest.raises(ValueError, match="does not halve evenly"):
-        ncsn_fast.sample(model, 1, shape=(9, 8))
+    assert agrees(ncsn_fast.accelerate(model.to(DEVICE)), model, images(2, 1, 8, 9))
 
 
+@pytest.mark.parametrize("conditional", [False, True])
 @torch.no_grad()
-def test_a_module_that_fails_at_odd_sizes_is_computed_with_rounding_down():
-    def even_only(layer, inputs):
-        assert inputs[0].shape[-1] % 2 == 0
+def test_the_official_spellings_are_fused_and_round_odd_sizes_down(conditional, monkeypatch):
+    def four_quarters(self, x):
+        y = self.conv(x)
+        return sum(y[:, :, i::2, j::2] for j in (0, 1) for i in (0, 1)) / 4.0
 
-    module, x = official(), images(2, 1, 8, 9)
-    module.begin_conv.register_forward_pre_hook(even_only)
-    assert error(ncsn_fast.accelerate(module)(x, LABELS), official()(x, LABELS)) < TOLERANCE
+    def flat_statistics(self, x, labels):
+        means = torch.mean(x, dim=(2, 3))
+        centre, spread = means.mean(-1, keepdim=True), torch.var(means, dim=-1, keepdim=True)
+        means = (means - centre) / torch.sqrt(spread + 1e-5)
+        vectors = (
+            self.embed(labels).chunk(3, -1) if conditional else (self.gamma, self.alpha, self.beta)
+        )
+        gamma, alpha, beta = (vector.view(-1, x.shape[1], 1, 1) for vector in vectors)
+        h = torch.zeros(x.shape, device=x.device)
+        h += self.instance_norm(x)
+        h += means[..., None, None] * alpha
+        return gamma * h + beta
+
+    module, odd = official(conditional=conditional), images(2, 1, 8, 9)
+    expected = module(odd, LABELS)
+    monkeypatch.setattr(official_style.Halving, "forward", four_quarters)
+    monkeypatch.setattr(official_style.Norm, "forward", flat_statistics)
+    score = ncsn_fast.accelerate(module)
+    assert agrees(score, module)
+    assert len(score_plan(module, (2, 1, 10, 12)).stages) == 1
+    assert read_architecture(module) == read_architecture(tiny(conditional=conditional))
+    with pytest.raises(RuntimeError, match="size"):
+        module(odd, LABELS)
+    assert error(score(odd, LABELS), expected) < TOLERANCE

@@ -8,14 +8,15 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import parametrize, prune
 
 import ncsn_fast
 from bench.official_style import Network, copy_of
 from ncsn_fast.backends.choice import choose
 from ncsn_fast.backends.cpu import CpuBackend
 from ncsn_fast.backends.hashing import BLOCK_WORDS, Hasher
-from ncsn_fast.backends.interface import Backend
 from ncsn_fast.runtime import registry
 from ncsn_fast.runtime.registry import compiled_forms
 from ncsn_kernels import _cpu
@@ -36,6 +37,13 @@ def fused_adam_step(model):
     torch.optim.Adam([filters(model)], 0.05, fused=True).step()
 
 
+def add_lora(model):
+    down, up = (torch.randn(shape).to(DEVICE) / 8 for shape in ((2, 8, 1, 1), (8, 2, 1, 1)))
+    model.res1[0].conv1.register_forward_hook(
+        lambda _, x, y: y + F.conv2d(F.conv2d(x[0], down), up)
+    )
+
+
 FOLLOWED = {
     "a negated filter": lambda m: filters(m).data[3].neg_(),
     "two filters swapped": lambda m: filters(m).data[3:5].copy_(filters(m).data[3:5].flip(0)),
@@ -49,12 +57,16 @@ FOLLOWED = {
     "a padding mode": lambda m: setattr(m.end_conv, "padding_mode", "circular"),
     "a buffer's values": lambda m: m.sigmas.mul_(2),
     "a flag": lambda m: setattr(m, "rescaled", True),
-}
-REFUSED = {
     "a hook": lambda m: m.res2[1].conv1.register_forward_hook(lambda _, __, y: y.abs()),
+    "a LoRA hook": add_lora,
     "an activation's setting": lambda m: setattr(m.act, "alpha", 0.2),
     "a dilation": lambda m: vars(m.end_conv).update(dilation=(2, 2), padding=(2, 2)),
     "a layer's class": lambda m: setattr(m.act, "__class__", nn.Tanh),
+    "a layer's forward": lambda m: setattr(m.act, "forward", torch.sin),
+    "pruning": lambda m: prune.l1_unstructured(m.res3[0].conv1, "weight", 0.5),
+    "a parametrization": lambda m: parametrize.register_parametrization(
+        m.end_conv, "weight", nn.ReLU()
+    ),
 }
 
 
@@ -77,14 +89,6 @@ def test_it_is_followed(warm, change):
     assert error(score(x, 1), model(x, 1)) < TOLERANCE
 
 
-@pytest.mark.parametrize("change", REFUSED)
-def test_another_function_is_refused_at_once(warm, change):
-    model, score, x = warm
-    REFUSED[change](model)
-    with pytest.raises(ValueError, match=r"% off|activation"):
-        score(x, 1)
-
-
 def test_sample_follows_it_too(warm):
     model = warm[0]
     ncsn_fast.sample(model, 1, seed=0)
@@ -95,7 +99,8 @@ def test_sample_follows_it_too(warm):
 
 def test_a_change_of_mode_or_sigmas_packs_no_weights(warm, monkeypatch):
     model, score, x = warm
-    monkeypatch.delattr(Backend, "load")
+    monkeypatch.delattr(choose(DEVICE, None, None).backend_class, "pack")
+    monkeypatch.setattr("ncsn_fast.runtime.compiled.build_and_test", lambda make, b, _: make(b))
     score.train().sigmas = [3.0, 2.0]
     assert model.training
     assert error(score(x, 1), model(x, 1)) < TOLERANCE
@@ -186,7 +191,7 @@ def test_the_result_has_attributes_of_its_own(warm, monkeypatch):
     model, score, x = warm
     for mode in (True, False):
         expected = score.train(mode)(x, 1)
-    monkeypatch.delattr(registry, "read_architecture")  # so there is no further probe
+    monkeypatch.delattr(registry, "record")
     score.step, forward = 1, score.forward
     score.forward = lambda x, y: 2 * forward(x, y)
     assert torch.equal(score.train()(x, 1), 2 * expected)
@@ -196,10 +201,10 @@ def test_the_result_has_attributes_of_its_own(warm, monkeypatch):
 
 def test_a_patched_base_class_is_seen(monkeypatch):
     module = copy_of(tiny(), type("Fork", (Network,), {}))
-    score = ncsn_fast.accelerate(module)
+    score, x = ncsn_fast.accelerate(module), torch.rand(1, 1, 8, 8)
+    score(x, 0)
     monkeypatch.setattr(Network, "forward", lambda self, x, labels: x)
-    with pytest.raises(ValueError, match="% off"):
-        score(torch.rand(1, 1, 8, 8), 0)
+    assert torch.equal(score(x, 0), x)
 
 
 def test_a_parents_state_dict_loads_with_either_names():

@@ -138,7 +138,7 @@ def test_info_convert_and_bench(shell):
         "EMA weights from checkpoint_5000.pth",
         "assumed",
         "back end: cpu",
-        "76 operations",
+        "78 operations",
     ):
         assert part in printed
     shell(f"convert {folder} ours.safetensors")

@@ -8,8 +8,7 @@ import torch
 
 import ncsn_fast
 from ncsn_fast.backends.cpu import CpuBackend
-from ncsn_fast.compiler.fuse import make_plan
-from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.score_graph import score_plan
 from ncsn_kernels import _cpu
 from tests.goldens import REFERENCES, error, reference
 from tests.helpers import ROOT, random_case, run, tiny
@@ -74,10 +73,7 @@ def test_any_chain_is_the_torch_back_ends(method, threads):
 
 def test_a_forked_child_does_not_hang(threads):
     threads(2)
-    backend, x = CpuBackend(torch.device("cpu"), "fp32"), torch.rand(4, 1, 8, 8)
-    model, plan = tiny(), make_plan(Architecture(1, 4), 8, 8)
-    backend.load(plan, dict(model.named_parameters()))
-    program = backend.program(plan, len(x))
+    program = CpuBackend(torch.device("cpu"), "fp32").program(score_plan(tiny(), (4, 1, 8, 8)), 4)
     program.run()
     child = multiprocessing.get_context("fork").Process(target=program.run, daemon=True)
     child.start()

@@ -16,7 +16,7 @@ from bench.official_style import copy_of
 from ncsn_fast.checkpoint.native import read_safetensors
 from ncsn_fast.checkpoint.published import RELEASES
 from ncsn_fast.checkpoint.torch_file import entries
-from ncsn_fast.models.live import read_architecture
+from ncsn_fast.models.equivalence import read_architecture
 from ncsn_fast.models.settings import SamplingSettings
 from tests.goldens import DATA, arrays, error, golden
 from tests.helpers import random_case, tiny

@@ -8,12 +8,11 @@ import torch
 import ncsn_fast
 from ncsn_fast.backends import choice
 from ncsn_fast.backends.fp8 import takes_fp8
-from ncsn_fast.compiler.fuse import make_plan
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.sampling.chain import Chain
 from tests.goldens import TRAINED, error, reference
 from tests.helpers import GPU_OR_CPU as DEVICE
-from tests.helpers import tiny
+from tests.helpers import plan_of, tiny
 
 HAS_FP8 = DEVICE.type == "cuda" and torch.cuda.get_device_capability() >= (8, 9)
 BACKEND = {"backend": None if HAS_FP8 else "torch"}
@@ -21,7 +20,7 @@ BACKEND = {"backend": None if HAS_FP8 else "torch"}
 
 @pytest.mark.parametrize("levels", [10, None])
 def test_it_covers_half_of_the_arithmetic(levels):
-    plan = make_plan(Architecture(3, 128, norm_levels=levels), 32, 32)
+    plan = plan_of(Architecture(3, 128, norm_levels=levels), 1, 32, 32)
     assert sum(conv.flops for conv in plan.convs if takes_fp8(conv, plan)) > plan.flops / 2
 
 

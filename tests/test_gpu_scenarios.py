@@ -15,8 +15,8 @@ import ncsn_fast
 from ncsn_fast import FallbackWarning, progress
 from ncsn_fast.backends.gpu import backend, binding, driver, trial, tuning
 from ncsn_fast.backends.gpu.candidates import CUDNN
-from ncsn_fast.backends.gpu.launches import run_all
 from ncsn_fast.backends.gpu.trial import Trial
+from ncsn_fast.backends.program import run_all
 from ncsn_fast.processes import find_place
 from ncsn_fast.training import reports
 from tests.goldens import error
@@ -157,6 +157,7 @@ def test_inside_the_users_own_graph():
     model, x, labels = tiny().cuda(), torch.rand(2, 1, 8, 8).cuda(), torch.tensor([0, 1]).cuda()
     score, graph = torch.no_grad()(ncsn_fast.accelerate(model)), torch.cuda.CUDAGraph()
     changed = torch.no_grad()(ncsn_fast.accelerate(other := tiny().cuda()))
+    changed(x, 0)
     other.rescaled = True
     on_the_cpu = torch.no_grad()(ncsn_fast.accelerate(tiny()))
     score(x, labels)

@@ -5,13 +5,11 @@ import torch
 
 import ncsn_fast
 from bench.official_style import copy_of
-from ncsn_fast.compiler.fuse import Fuser, make_plan
-from ncsn_fast.compiler.operations import Plan, Value
-from ncsn_fast.compiler.trace import trace
+from ncsn_fast.compiler.operations import Export
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.model import ScoreNetwork
 from tests.goldens import REFERENCES, error, reference
-from tests.helpers import random_case
+from tests.helpers import plan_of, random_case
 
 
 @pytest.mark.parametrize("name", REFERENCES)
@@ -39,31 +37,27 @@ def test_module_plan_and_baseline_match_the_official_code(name):
     ],
 )
 def test_plans_of_the_published_networks(architecture, side, convolutions, norms, gigaflops):
-    plan = make_plan(architecture, side, side)
+    plan = plan_of(architecture, 2, side, side)
     assert len(plan.convs) == convolutions
     assert sum(conv.norm is not None for conv in plan.convs) == norms
     assert plan.flops / 1e9 == pytest.approx(gigaflops, rel=2e-3)
     assert len(set(plan.buffers.values())) < convolutions / 4
-    holds = {0: plan.input}
+    assert len(plan.stages) == 1
+    holds = {}
     for op in plan.operations:
         assert all(holds[plan.buffers[value]] == value for value in op.reads)
+        if isinstance(op, Export):
+            continue
         assert plan.buffers[op.target] not in [plan.buffers[value] for value in op.reads]
         holds[plan.buffers[op.target]] = op.target
 
 
 def test_a_plan_is_strict():
-    first, second, *_ = make_plan(Architecture(1, 4), 8, 8).operations
-    for operations in ((first, first), (first, replace(second, residuals=(second.target,)))):
+    plan = plan_of(Architecture(1, 4), 1, 8, 8)
+    ingest, first, *_ = plan.operations
+    for operations in ((ingest, ingest), (ingest, replace(first, residuals=(first.target,)))):
         with pytest.raises(ValueError, match="writes a value again, or reads one"):
-            Plan(operations)
-
-
-def test_an_unknown_layer_is_not_taken_for_an_activation():
-    network, graph = trace(Architecture(1, 4))
-    fuser = Fuser(network, graph)
-    fuser.layers["act"] = torch.nn.GroupNorm(1, 4)
-    with pytest.raises(NotImplementedError, match="GroupNorm"):
-        fuser.run(Value(0, 1, 8, 8))
+            replace(plan, stages=(operations,))
 
 
 @pytest.mark.parametrize("seed", range(8))

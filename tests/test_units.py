@@ -105,6 +105,8 @@ def test_narrow_data_far_from_zero():
         assert error(ncsn_fast.accelerate(mapped, backend=backend)(x, 1), mapped(x, 1)) < 1e-4
 
 
-def test_a_range_that_half_precision_cannot_hold_is_named():
-    with pytest.raises(ValueError, match=r"overflows torch\.float16"):
-        ncsn_fast.accelerate(twins(0.0, 4095.0)[1].half())
+@torch.no_grad()
+def test_a_range_that_half_precision_cannot_hold_is_computed_in_float32():
+    half, x = twins(0.0, 4095.0)[1].half(), 4095 * (1 + 30 * torch.randn(2, 1, 8, 8))
+    found = ncsn_fast.accelerate(half, backend="cpu")(x, 0)
+    assert error(found, half.float()(x, 0)) < 1e-4

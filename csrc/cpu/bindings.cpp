@@ -13,7 +13,7 @@ using namespace ncsn;
 namespace {
 
 using Address = std::uintptr_t;
-using Value = std::array<int, 4>;  // buffer, channels, height, width
+using Value = std::array<int, 5>;  // buffer, whether it is lasting, channels, height, width
 
 template <class T>
 T* at(Address address) {
@@ -38,39 +38,54 @@ T field(const py::dict& fields, const char* name, T absent = {}) {
   return fields.contains(name) ? fields[name].cast<T>() : absent;
 }
 
-Network* make_network(const InstructionSet& isa, const std::vector<py::dict>& steps, float centre,
-                      float scale, int batch) {
-  std::vector<Operation> operations;
-  std::vector<std::vector<int>> buffers;
-  for (const py::dict& step : steps) {
-    Operation& op = operations.emplace_back();
-    Map* const maps[] = {&op.source, &op.target, &op.residuals[0], &op.residuals[1]};
-    const auto values = field<std::vector<Value>>(step, "values");
-    if (values.size() < 2 || values.size() > std::size(maps))
-      throw py::value_error("a step has 2 to 4 values");
-    buffers.emplace_back();
-    for (std::size_t k = 0; k < values.size(); ++k) {
-      const auto [buffer, channels, height, width] = values[k];
-      *maps[k] = {channels, (channels + isa.lanes - 1) / isa.lanes, height, width, nullptr,
-                  nullptr};
-      buffers.back().push_back(buffer);
-    }
-    op.residual_count = values.size() - 2;
-    op.kind = field<Kind>(step, "kind");
-    op.norm = at<float>(field<Address>(step, "norm"));
-    op.norm_levels = field<int>(step, "norm_levels");
-    op.before = field<Activation>(step, "before");
-    op.after = field<Activation>(step, "after");
-    op.weights = at<float>(field<Address>(step, "weights"));
-    op.bias = at<float>(field<Address>(step, "bias"));
-    op.active = field<std::uint64_t>(step, "active");
-    op.panel_blocks = field<int>(step, "panel_blocks");
-    op.dilation = field<int>(step, "dilation");
-    op.circular = field<bool>(step, "circular");
-    op.halve = field<bool>(step, "halve");
-    op.emits_statistics = field<bool>(step, "emits_statistics");
+Map read_map(const InstructionSet& isa, const py::dict& step, const char* name) {
+  const auto [buffer, lasting, channels, height, width] = field<Value>(step, name);
+  const int blocks = (channels + isa.lanes - 1) / isa.lanes;
+  return {buffer, channels, blocks, height, width, nullptr, nullptr, lasting != 0};
+}
+
+Operation read_operation(const InstructionSet& isa, const py::dict& step) {
+  const auto floats = [&](const char* name) { return at<float>(field<Address>(step, name)); };
+  const auto number = [&](const char* name) { return field<int>(step, name); };
+  const auto strides = field<std::array<Index, 4>>(step, "strides");
+  Operation op = {};
+  op.kind = field<Kind>(step, "kind");
+  op.source = read_map(isa, step, "source");
+  op.appended = read_map(isa, step, "appended");
+  op.target = read_map(isa, step, "target");
+  for (const char* name : {"first_residual", "second_residual"})
+    if (step.contains(name)) op.residuals[op.residual_count++] = read_map(isa, step, name);
+  op.scale = field<float>(step, "scale");
+  op.tensor = {floats("tensor"),
+               {strides[0], strides[1], strides[2], strides[3]},
+               field<float>(step, "centre"),
+               op.scale};
+  op.norm = {floats("table"),  at<std::int64_t>(field<Address>(step, "labels")),
+             number("rows"),   number("columns"),
+             number("groups"), field<float>(step, "epsilon")};
+  op.filter = {floats("taps"), number("size"), number("up"), number("down"), number("pad")};
+  op.before = field<Activation>(step, "before");
+  op.after = field<Activation>(step, "after");
+  op.weights = floats("weights");
+  op.bias = floats("bias");
+  op.bias_step = number("bias_step");
+  op.active = field<std::uint64_t>(step, "active");
+  op.panel_blocks = number("panel_blocks");
+  op.dilation = number("dilation");
+  op.circular = field<bool>(step, "circular");
+  op.halve = field<bool>(step, "halve");
+  op.emits_statistics = field<bool>(step, "emits_statistics");
+  return op;
+}
+
+Network* make_network(const InstructionSet& isa, const std::vector<std::vector<py::dict>>& steps,
+                      int batch, int chunk) {
+  std::vector<std::vector<Operation>> stages;
+  for (const std::vector<py::dict>& stage : steps) {
+    stages.emplace_back();
+    for (const py::dict& step : stage) stages.back().push_back(read_operation(isa, step));
   }
-  return new Network(isa, std::move(operations), std::move(buffers), {centre, scale}, batch);
+  return new Network(isa, std::move(stages), batch, chunk);
 }
 
 }  // namespace
@@ -78,6 +93,9 @@ Network* make_network(const InstructionSet& isa, const std::vector<py::dict>& st
 PYBIND11_MODULE(_cpu, module) {
   const auto without_gil = py::call_guard<py::gil_scoped_release>();
   py::enum_<Kind>(module, "Kind")
+      .value("ingest", Kind::ingest)
+      .value("export", Kind::export_)
+      .value("filter", Kind::filter)
       .value("conv", Kind::conv)
       .value("mean_pool", Kind::mean_pool)
       .value("max_pool", Kind::max_pool)
@@ -92,12 +110,7 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<Network>(module, "Network")
       .def(py::init(&make_network))
       .def("reserve", &Network::reserve)
-      .def(
-          "run",
-          [](Network& network, Address x, Address labels, Address output, int threads) {
-            network.run(at<float>(x), at<std::int32_t>(labels), at<float>(output), threads);
-          },
-          without_gil);
+      .def("run", &Network::run, without_gil);
   module.def(
       "langevin",
       [](const InstructionSet& isa, Address x, Address output, Address known, Address row,

@@ -40,51 +40,66 @@ NCSN_INLINE void for_each_patch(const Operation& op, Block block, int channel_bl
   }
 }
 
-void multiply_block(const Operation& op, int tiles, const Vec* inputs, Vec* outputs, Index step,
+// Each position has `rows` vectors for each channel block, and lies `step` after the last.
+void multiply_block(const Operation& op, int rows, const Vec* inputs, Vec* outputs, Index step,
                     Team team) {
-  const int panels = op.target.blocks / op.panel_blocks;
-  const Index panel_vectors = Index(op.source.channels) * op.panel_blocks;
-  const Index items = Index(__builtin_popcountll(op.active)) * panels;
+  const int panels = op.target.blocks / op.panel_blocks, channels = op.input_channels();
+  const int positions = op.is_pointwise() ? 1 : kPositions;
+  const std::uint64_t active = op.is_pointwise() ? 1 : op.active;
+  const Index panel_vectors = Index(channels) * op.panel_blocks;
+  const Index items = Index(__builtin_popcountll(active)) * panels;
   const Index begin = team.begin(items), end = team.end(items);
   Index item = 0;
-  for (int position = 0; position < kPositions; ++position, inputs += step, outputs += step) {
-    if (!(op.active >> position & 1)) {
-      const Index count = Index(tiles) * op.target.blocks;
+  for (int position = 0; position < positions; ++position, inputs += step, outputs += step) {
+    if (!(active >> position & 1)) {
+      const Index count = Index(rows) * op.target.blocks;
       for (Index i = team.begin(count); i < team.end(count); ++i) outputs[i] = Vec{};
       continue;
     }
     for (int panel = 0; panel < panels; ++panel, ++item) {
       if (item < begin || item >= end) continue;
       multiply({reinterpret_cast<const float*>(inputs), vectors(op.weights) + item * panel_vectors,
-                outputs + Index(panel) * op.panel_blocks * tiles, op.source.channels, tiles},
+                outputs + Index(panel) * op.panel_blocks * rows, channels, rows},
                op.panel_blocks);
     }
   }
 }
 
+// Winograd has a product for each position, whose rows are the tiles. A pointwise operation has one
+// product, whose rows are all of the tiles' pixels.
 void convolve_block(const Operation& op, const Group& group, Block block, Team team) {
-  const Index step = position_floats(op, block.tiles, kLanes) / kLanes;
+  const bool pointwise = op.is_pointwise();
+  const int rows = block.tiles * (pointwise ? kTilePixels : 1);
+  const Index step = position_floats(op, rows, kLanes) / kLanes;
+  const Index position_step = pointwise ? block.tiles : step;
   Vec* const outputs = vectors(team.size > 1 ? group.team_tiles : group.own_tiles);
   // A lone thread writes each position's result over the inputs that it has just finished with.
-  Vec* const inputs = outputs + (team.size > 1 ? kPositions : 1) * step;
+  Vec* const inputs = outputs + (!op.weights                   ? 0
+                                 : team.size > 1 && !pointwise ? kPositions
+                                                               : 1) *
+                                    step;
 
-  for_each_patch(op, block, op.source.blocks, team,
+  for_each_patch(op, block, op.input_blocks(), team,
                  [&](Index image, Index, Patch patch, int tile, int channel_block) {
                    const Affine affine = affine_of(op, group, image, channel_block);
-                   transform_patch(op, patch, plane(op.source, group.slot + image, channel_block),
-                                   affine.scale, affine.shift,
-                                   inputs + Index(channel_block) * block.tiles + tile, step);
+                   const int past = channel_block - op.source.blocks;
+                   const Vec* const source = past < 0
+                                                 ? plane(op.source, group, image, channel_block)
+                                                 : plane(op.appended, group, image, past);
+                   (pointwise ? gather_patch : transform_patch)(
+                       op, patch, source, affine.scale, affine.shift,
+                       inputs + Index(channel_block) * rows + tile, position_step);
                  });
   team.barrier();
-  multiply_block(op, block.tiles, inputs, outputs, step, team);
+  if (op.weights) multiply_block(op, rows, inputs, outputs, step, team);
   team.barrier();
-  for_each_patch(
-      op, block, op.target.blocks, team,
-      [&](Index image, Index number, Patch patch, int tile, int channel_block) {
-        finish_patch(op, patch,
-                     {outputs + Index(channel_block) * block.tiles + tile, step, group.slot + image,
-                      channel_block, partial_of(op, group, number, channel_block)});
-      });
+  for_each_patch(op, block, op.target.blocks, team,
+                 [&](Index image, Index number, Patch patch, int tile, int channel_block) {
+                   finish_patch(
+                       op, patch,
+                       {outputs + Index(channel_block) * rows + tile, position_step, group, image,
+                        channel_block, partial_of(op, group, number, channel_block)});
+                 });
 }
 
 // Cuts patches [first, end) into blocks of about equal size, none over `most` tiles.

@@ -78,5 +78,24 @@ void transform_patch(const Operation& op, Patch patch, const Vec* source, Vec sc
   }
 }
 
+// With no transform: writes each pixel to out[its place in its tile * position_step + tile].
+void gather_patch(const Operation& op, Patch patch, const Vec* source, Vec scale, Vec shift,
+                  Vec* out, Index position_step) {
+  const int tile_cols = patch.tile_cols(), width = op.source.width;
+  const Index next_block = op.source.pixels();
+  with_activation(op.before, [&]<Activation kind>() {
+    for (int row = 0; row < patch.tile_rows() * kTile; ++row) {
+      const Vec* const line = source + Index(patch.y + row) * width + patch.x;
+      Vec* const tiles = out + row % kTile * kTile * position_step + row / kTile * tile_cols;
+      for (int col = 0; col < tile_cols * kTile; ++col) {
+        prefetch_to_l2(line + col + next_block);
+        const bool exists = row < patch.rows && col < patch.cols;
+        tiles[col % kTile * position_step + col / kTile] =
+            exists ? activate<kind>(line[col] * scale + shift) : Vec{};
+      }
+    }
+  });
+}
+
 }  // namespace
 }  // namespace ncsn

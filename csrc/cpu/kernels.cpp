@@ -10,18 +10,23 @@
 namespace ncsn {
 namespace {
 
-void run_group(const Operation* operations, int count, InputMap input, Group group, Team team) {
-  for_each_value(operations[0].source, group, team, [&](Index at, float& value) {
-    value = (group.x[at] - input.centre) * input.scale;
-  });
-  team.barrier();
+void run_group(const Operation* operations, int count, Group group, Team team) {
   for (const Operation* op = operations; op != operations + count; ++op) {
-    if (op->norm) {
+    if (op->norm.table) {
       for (Index image = team.begin(group.images); image < team.end(group.images); ++image)
         make_affine(*op, group, image);
       team.barrier();
     }
     switch (op->kind) {
+      case Kind::ingest:
+        transfer<true>(*op, group, team);
+        break;
+      case Kind::export_:
+        transfer<false>(*op, group, team);
+        break;
+      case Kind::filter:
+        filter(*op, group, team);
+        break;
       case Kind::conv:
         convolve(*op, group, team);
         break;
@@ -37,9 +42,6 @@ void run_group(const Operation* operations, int count, InputMap input, Group gro
     }
     team.barrier();
   }
-  for_each_value(operations[count - 1].target, group, team,
-                 [&](Index at, float& value) { group.output[at] = value; });
-  team.barrier();
 }
 
 }  // namespace

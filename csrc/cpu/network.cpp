@@ -11,8 +11,7 @@ namespace ncsn {
 namespace {
 
 constexpr Index kHugePage = 2 << 20;
-// Multiplications in a mean layer, for one image. A tiny layer gains nothing from a second thread,
-// and a small one has patches for only two.
+// A tiny layer gains nothing from a second thread, and a small one has patches for only two.
 constexpr Index kTinyLayer = 400'000, kSmallLayer = 4'000'000, kLargeLayer = 32'000'000;
 constexpr Index kParallelUpdateValues = 1 << 13, kParallelHashBlocks = 256;
 
@@ -54,34 +53,43 @@ std::vector<Patch> cut_patches(const Operation& op) {
 
 // Narrow layers keep their weights and a block's tiles in the L2 cache. Wide ones cannot, and want
 // each weight that they fetch to serve many tiles.
-bool is_wide(const Operation& op) { return std::max(op.source.channels, op.target.channels) > 32; }
+bool is_wide(const Operation& op) { return std::max(op.input_channels(), op.target.channels) > 32; }
+
+template <class Body>
+void for_each_map(std::vector<Operation>& operations, Body body) {
+  for (Operation& op : operations)
+    for (Map* map : {&op.source, &op.appended, &op.target, &op.residuals[0], &op.residuals[1]})
+      if (map->blocks) body(*map);
+}
 
 }  // namespace
 
-Network::Network(const InstructionSet& isa, std::vector<Operation> operations,
-                 std::vector<std::vector<int>> buffers, InputMap input_map, int batch)
-    : isa_(isa),
-      operations_(std::move(operations)),
-      buffers_(std::move(buffers)),
-      input_map_(input_map),
-      batch_(batch) {
-  for (Operation& op : operations_) {
-    affine_floats_ = std::max<Index>(affine_floats_, 2 * op.source.blocks * isa.lanes);
+Network::Network(const InstructionSet& isa, std::vector<std::vector<Operation>> stages, int batch,
+                 int chunk)
+    : isa_(isa), batch_(batch), chunk_(chunk) {
+  for (std::vector<Operation>& operations : stages)
+    prepare(stages_.emplace_back(Stage{std::move(operations)}));
+}
+
+void Network::prepare(Stage& stage) {
+  for (Operation& op : stage.operations) {
+    affine_floats_ = std::max<Index>(affine_floats_, 2 * op.input_blocks() * isa_.lanes);
     if (op.kind != Kind::conv) continue;
     const std::vector<Patch>& patches = patches_.emplace_back(cut_patches(op));
     op.patches = patches.data();
     op.patch_count = patches.size();
     for (const Patch& patch : patches) op.tiles += patch.tiles();
-    op.block_tiles = is_wide(op) ? 64 : 32;
-    layer_products_ += Index(op.tiles) * kPositions * op.source.channels * op.target.channels;
+    op.block_tiles = op.is_pointwise() ? kPatchTiles * kPatchTiles : is_wide(op) ? 64 : 32;
+    const Index products = !op.weights ? 0 : op.is_pointwise() ? kTilePixels : kPositions;
+    stage.layer_products += products * op.tiles * op.input_channels() * op.target.channels;
     if (is_wide(op))
-      group_images_ = std::max<int>(group_images_, divide_up(op.block_tiles, op.tiles));
+      stage.group_images = std::max<int>(stage.group_images, divide_up(op.block_tiles, op.tiles));
     partial_floats_ =
-        std::max(partial_floats_, Index(2) * op.patch_count * op.target.blocks * isa.lanes);
+        std::max(partial_floats_, Index(2) * op.patch_count * op.target.blocks * isa_.lanes);
     tile_floats_ =
-        std::max(tile_floats_, (kPositions + 1) * position_floats(op, op.block_tiles, isa.lanes));
+        std::max(tile_floats_, (kPositions + 1) * position_floats(op, op.block_tiles, isa_.lanes));
   }
-  layer_products_ /= Index(operations_.size());
+  stage.layer_products /= Index(stage.operations.size());
 }
 
 float* Network::allocate(Index floats) {
@@ -101,24 +109,26 @@ Index Network::reserve(int threads) {
   if (threads == threads_) return bytes_;
   memory_.clear();
   bytes_ = threads_ = 0;
-  const Index slots = std::min<Index>(batch_, Index(threads) * group_images_);
-  std::map<int, Map> maps;
-  for (std::size_t i = 0; i < operations_.size(); ++i) {
-    Operation& op = operations_[i];
-    Map* const uses[] = {&op.source, &op.target, &op.residuals[0], &op.residuals[1]};
-    for (std::size_t k = 0; k < buffers_[i].size(); ++k) {
-      auto [entry, is_new] = maps.try_emplace(buffers_[i][k], *uses[k]);
-      Map& map = entry->second;
-      if (is_new) {
-        const Index channels = Index(map.blocks) * isa_.lanes,
-                    floats = slots * channels * map.pixels();
-        map.values = allocate(floats);
-        map.moments = allocate(slots * 2 * channels);
-        if (maps.size() == 1) std::fill_n(map.values, floats, 0);  // the input's padding lanes
-      }
-      *uses[k] = map;
-    }
+  Index slots = 0;
+  std::map<int, Index> slots_of;  // by buffer
+  for (Stage& stage : stages_) {
+    const Index own = std::min<Index>(chunk_, Index(threads) * stage.group_images);
+    slots = std::max(slots, own);
+    for_each_map(stage.operations, [&](const Map& map) {
+      slots_of[map.buffer] = std::max<Index>(slots_of[map.buffer], map.lasting ? batch_ : own);
+    });
   }
+  std::map<int, Map> maps;
+  for (Stage& stage : stages_)
+    for_each_map(stage.operations, [&](Map& map) {
+      auto [entry, is_new] = maps.try_emplace(map.buffer, map);
+      if (is_new) {
+        const Index channels = slots_of[map.buffer] * map.blocks * isa_.lanes;
+        entry->second.values = allocate(channels * map.pixels());
+        entry->second.moments = allocate(2 * channels);
+      }
+      map = entry->second;
+    });
   affine_ = allocate(slots * affine_floats_);
   partials_ = allocate(slots * partial_floats_);
   tiles_ = allocate(threads * tile_floats_);
@@ -126,50 +136,48 @@ Index Network::reserve(int threads) {
   return bytes_;
 }
 
-// With images enough for all, each thread takes groups through the whole network by itself and
+// With images enough for all, each thread takes groups through the whole stage by itself and
 // never waits. Otherwise all threads share each layer.
-void Network::run_thread(Group whole, Team team, int& next_group) const {
-  const Map &input = operations_.front().source, &output = operations_.back().target;
+void Network::run_thread(const Stage& stage, int first, int count, Team team,
+                         int& next_group) const {
   const auto run = [&](Index index, Index groups, int slot, Team workers) {
-    const Index first = batch_ * index / groups;
-    const Group group = {slot,
-                         int(batch_ * (index + 1) / groups - first),
-                         whole.x + first * input.channels * input.pixels(),
-                         whole.labels + first,
-                         whole.output + first * output.channels * output.pixels(),
+    const int start = count * index / groups;
+    const Group group = {first + start,
+                         slot,
+                         int(count * (index + 1) / groups - start),
                          affine_ + slot * affine_floats_,
                          partials_ + slot * partial_floats_,
                          tiles_ + team.rank * tile_floats_,
                          tiles_};
-    isa_.run_group(operations_.data(), operations_.size(), input_map_, group, workers);
+    isa_.run_group(stage.operations.data(), stage.operations.size(), group, workers);
   };
-  const Index rounds = divide_up(batch_, Index(team.size) * group_images_);
-  const Index each = divide_up(batch_, team.size);
+  const Index products = stage.layer_products;
+  const Index rounds = divide_up(count, Index(team.size) * stage.group_images);
+  const Index each = divide_up(count, team.size);
   // Sharing large layers wastes about 3% of the time, and smaller ones a fifth.
-  const double sharing_efficiency = layer_products_ < kLargeLayer ? 0.8 : 0.97;
-  const bool balanced = batch_ >= sharing_efficiency * each * team.size;
-  const bool waits_on_weights = layer_products_ >= kSmallLayer && 2 * each < group_images_;
-  if (layer_products_ >= kTinyLayer && (!balanced || waits_on_weights)) {
+  const double sharing_efficiency = products < kLargeLayer ? 0.8 : 0.97;
+  const bool balanced = count >= sharing_efficiency * each * team.size;
+  const bool waits_on_weights = products >= kSmallLayer && 2 * each < stage.group_images;
+  if (products >= kTinyLayer && (!balanced || waits_on_weights)) {
     for (Index round = 0; round < rounds; ++round) run(round, rounds, 0, team);
     return;
   }
-  const Index groups = std::min<Index>(batch_, rounds * team.size);
+  const Index groups = std::min<Index>(count, rounds * team.size);
   // The first groups are dealt out, and own the slots that they would have in the batch.
   const int slot =
-      rounds == 1 ? batch_ * Index(team.rank) / groups : team.rank * divide_up(batch_, groups);
+      rounds == 1 ? count * Index(team.rank) / groups : team.rank * divide_up(count, groups);
   for (Index index = team.rank; index < groups;) {
     run(index, groups, slot, {0, 1});
     index = team.size + __atomic_fetch_add(&next_group, 1, __ATOMIC_RELAXED);
   }
 }
 
-void Network::run(const float* x, const std::int32_t* labels, float* output, int threads) {
-  reserve(threads);
-  if (layer_products_ < kSmallLayer) threads = std::min(threads, 2 * batch_);
-  Group whole = {};
-  whole.x = x, whole.labels = labels, whole.output = output;
+void Network::run(int number, int first, int count, int threads) {
+  const Stage& stage = stages_.at(number);
+  if (number == 0 && first == 0) reserve(threads);  // any later, and lasting maps would be lost
+  threads = std::min(threads_, stage.layer_products < kSmallLayer ? 2 * count : threads_);
   int next_group = 0;
-  in_parallel(threads, [&](Team team) { run_thread(whole, team, next_group); });
+  in_parallel(threads, [&](Team team) { run_thread(stage, first, count, team, next_group); });
 }
 
 void run_langevin(const InstructionSet& isa, const Update& update, Index images, int threads) {

@@ -12,11 +12,13 @@ namespace ncsn {
 
 class Network {
  public:
-  // `buffers` numbers each operation's maps: the source, the target, then the residuals.
-  Network(const InstructionSet& isa, std::vector<Operation> operations,
-          std::vector<std::vector<int>> buffers, InputMap input_map, int batch);
+  // Each stage is a list of operations, whose maps name their buffers and have no memory yet.
+  // `chunk` is the most images that one run will take, and `batch` is how many there are in all.
+  Network(const InstructionSet& isa, std::vector<std::vector<Operation>> stages, int batch,
+          int chunk);
 
-  void run(const float* x, const std::int32_t* labels, float* output, int threads);
+  // Takes images [first, first + count) through one stage.
+  void run(int stage, int first, int count, int threads);
   // Allocates for this many threads, and returns the bytes held.
   Index reserve(int threads);
 
@@ -24,17 +26,20 @@ class Network {
   struct Free {
     void operator()(float* values) const { std::free(values); }
   };
+  struct Stage {
+    std::vector<Operation> operations;
+    int group_images = 1;      // how many a thread takes through it together
+    Index layer_products = 0;  // multiplications in a mean layer, for one image
+  };
 
+  void prepare(Stage& stage);
   float* allocate(Index floats);
-  void run_thread(Group whole, Team team, int& next_group) const;
+  void run_thread(const Stage& stage, int first, int count, Team team, int& next_group) const;
 
   const InstructionSet& isa_;
-  std::vector<Operation> operations_;
-  std::vector<std::vector<int>> buffers_;
+  std::vector<Stage> stages_;
   std::vector<std::vector<Patch>> patches_;
-  InputMap input_map_;
-  int batch_, group_images_ = 1, threads_ = 0;
-  Index layer_products_ = 0;
+  int batch_, chunk_, threads_ = 0;
   Index affine_floats_ = 0, partial_floats_ = 0, tile_floats_ = 0, bytes_ = 0;
   float *affine_ = nullptr, *partials_ = nullptr, *tiles_ = nullptr;
   std::vector<std::unique_ptr<float, Free>> memory_;

@@ -19,29 +19,37 @@ NCSN_INLINE void transform_outputs(const Vec* m, Index in_step, Vec* out, Index 
 struct PatchOutput {
   const Vec* tiles;  // [position * position_step + tile]
   Index position_step;
-  Index slot;
+  const Group& group;
+  Index image;
   int block;
   Vec* partial;  // the patch's mean and sum of squared deviations
 };
 
 // kShrink is 2 where a 2x2 mean follows; the weights carry its quarter.
-template <Activation kind, int kShrink>
+template <Activation kind, int kShrink, bool kPointwise>
 void finish_patch_as(const Operation& op, Patch patch, PatchOutput where) {
   constexpr int kSide = kTile / kShrink;
   const int rows = patch.rows / kShrink, cols = patch.cols / kShrink, residuals = op.residual_count;
   const Index step = op.dilation, row_step = step * op.target.width;
   const Index origin = Index(patch.y / kShrink) * op.target.width + patch.x / kShrink;
-  Vec* const target = plane(op.target, where.slot, where.block) + origin;
+  Vec* const target = plane(op.target, where.group, where.image, where.block) + origin;
   const Vec* added[2] = {};
   for (int k = 0; k < residuals; ++k)
-    added[k] = plane(op.residuals[k], where.slot, where.block) + origin;
+    added[k] = plane(op.residuals[k], where.group, where.image, where.block) + origin;
   const Index next_block = op.target.pixels();
-  const Vec bias = vectors(op.bias)[where.block];
+  const Vec bias = vectors(op.bias + (where.group.first + where.image) * op.bias_step)[where.block];
+  const float scale = op.scale;
 
   const Vec* tile = where.tiles;
   for (int top = 0; top < rows; top += kSide) {
     Vec strip[kTile][kPatchTiles * kTile];
     for (int left = 0; left < cols; left += kSide, ++tile) {
+      if constexpr (kPointwise) {
+#pragma GCC unroll 16
+        for (int pixel = 0; pixel < kTilePixels; ++pixel)
+          strip[pixel / kTile][left + pixel % kTile] = tile[pixel * where.position_step];
+        continue;
+      }
       Vec half[kTile][kSpan];
 #pragma GCC unroll 16
       for (int col = 0; col < kSpan; ++col)
@@ -62,7 +70,7 @@ void finish_patch_as(const Operation& op, Patch patch, PatchOutput where) {
         if (residuals > 0) prefetch_to_l2(added[0] + at + next_block);
         if (residuals > 0) value += added[0][at];
         if (residuals > 1) value += added[1][at];
-        target[at] = activate<kind>(value);
+        target[at] = activate<kind>(value * scale);
       }
     }
   }
@@ -88,7 +96,9 @@ void finish_patch_as(const Operation& op, Patch patch, PatchOutput where) {
 
 NCSN_INLINE void finish_patch(const Operation& op, Patch patch, const PatchOutput& where) {
   with_activation(op.after, [&]<Activation kind>() {
-    (op.halve ? finish_patch_as<kind, 2> : finish_patch_as<kind, 1>)(op, patch, where);
+    if (op.is_pointwise()) return finish_patch_as<kind, 1, true>(op, patch, where);
+    (op.halve ? finish_patch_as<kind, 2, false> : finish_patch_as<kind, 1, false>)(op, patch,
+                                                                                   where);
   });
 }
 

@@ -1,4 +1,4 @@
-// The operations that work a row at a time: pooling, resizing and changes of layout.
+// The operations that work a row at a time: pooling, resampling and changes of layout.
 #pragma once
 
 #include "norm.h"
@@ -31,7 +31,7 @@ void pool(const Operation& op, const Group& group, Team team) {
 #pragma GCC unroll 16
     for (int k = 0; k < kPool; ++k) {
       const int wanted = y + k - kPoolReach, clamped = lesser(greater(wanted, 0), height - 1);
-      lines[k] = plane(op.source, group.slot + image, block) + Index(clamped) * width;
+      lines[k] = plane(op.source, group, image, block) + Index(clamped) * width;
       count += inside[k] = wanted == clamped;
     }
     const Affine affine = affine_of(op, group, image, block);
@@ -47,7 +47,7 @@ void pool(const Operation& op, const Group& group, Team team) {
         joined = join(joined, kMax ? lines[k][x] : lines[k][x] * inside[k]);
       return kMax ? joined : joined * scale + shift;
     };
-    Vec* const out = plane(op.target, group.slot + image, block) + Index(y) * width;
+    Vec* const out = plane(op.target, group, image, block) + Index(y) * width;
     Vec a = padding, b = padding, c = column(0), d = column(1);
     for (int x = 0; x < width; ++x) {
       const Vec e = column(x + kPoolReach);
@@ -74,10 +74,9 @@ void resize(const Operation& op, const Group& group, Team team) {
   const float across = float(source.width - 1) / greater(target.width - 1, 1);
   for_each_row(target, group, team, [&](int image, int block, int y) {
     const Between row(y, down, source.height);
-    const Vec* const upper =
-        plane(source, group.slot + image, block) + Index(row.low) * source.width;
+    const Vec* const upper = plane(source, group, image, block) + Index(row.low) * source.width;
     const Vec* const lower = upper + Index(row.high - row.low) * source.width;
-    Vec* const out = plane(target, group.slot + image, block) + Index(y) * target.width;
+    Vec* const out = plane(target, group, image, block) + Index(y) * target.width;
     for (int x = 0; x < target.width; ++x) {
       const Between col(x, across, source.width);
       const Vec left = upper[col.low] + row.weight * (lower[col.low] - upper[col.low]);
@@ -87,16 +86,53 @@ void resize(const Operation& op, const Group& group, Team team) {
   });
 }
 
-// Calls body(offset in [image][channel][y][x], the value in the map) for this thread's values.
-template <class Body>
-NCSN_INLINE void for_each_value(const Map& map, const Group& group, Team team, Body body) {
+// The first tap that meets a pixel, and not a zero put between two, for an output at `start`.
+NCSN_INLINE int first_tap(int start, int up) { return start < 0 ? -start : (up - start % up) % up; }
+
+void filter(const Operation& op, const Group& group, Team team) {
+  const float* const taps = op.filter.taps;
+  const int size = op.filter.size, up = op.filter.up, down = op.filter.down, pad = op.filter.pad;
+  const int height = op.source.height, width = op.source.width;
+  for_each_row(op.target, group, team, [&](int image, int block, int y) {
+    const Vec* const source = plane(op.source, group, image, block);
+    Vec* const out = plane(op.target, group, image, block) + Index(y) * op.target.width;
+    const int top = y * down - pad, first_down = first_tap(top, up),
+              first_row = (top + first_down) / up;
+    for (int x = 0; x < op.target.width; ++x) {
+      const int left = x * down - pad, first_across = first_tap(left, up),
+                first_col = (left + first_across) / up;
+      Vec sum = {};
+      for (int i = first_down, row = first_row; i < size && row < height; i += up, ++row)
+        for (int j = first_across, col = first_col; j < size && col < width; j += up, ++col)
+          sum += taps[(size - i) * size - 1 - j] * source[Index(row) * width + col];
+      out[x] = sum;
+    }
+  });
+}
+
+// Between a map and a tensor, in either direction.
+template <bool kIngest>
+void transfer(const Operation& op, const Group& group, Team team) {
+  const Map& map = kIngest ? op.target : op.source;
+  const Tensor tensor = op.tensor;
   for_each_row(map, group, team, [&](int image, int block, int y) {
-    const Index row = Index(y) * map.width;
-    float* const line = reinterpret_cast<float*>(plane(map, group.slot + image, block) + row);
-    for (int lane = 0; lane < lesser(kLanes, map.channels - block * kLanes); ++lane) {
-      const Index planar =
-          (Index(image) * map.channels + block * kLanes + lane) * map.pixels() + row;
-      for (int x = 0; x < map.width; ++x) body(planar + x, line[x * kLanes + lane]);
+    Vec* const line = plane(map, group, image, block) + Index(y) * map.width;
+    const int lanes = lesser(kLanes, map.channels - block * kLanes);
+    float* pixel = tensor.values + (group.first + image) * tensor.strides[0] +
+                   block * kLanes * tensor.strides[1] + y * tensor.strides[2];
+    for (int x = 0; x < map.width; ++x, pixel += tensor.strides[3]) {
+      if (lanes == kLanes && tensor.strides[1] == 1) {
+        kIngest ? __builtin_memcpy(line + x, pixel, sizeof(Vec))
+                : __builtin_memcpy(pixel, line + x, sizeof(Vec));
+        if (kIngest) line[x] = (line[x] - tensor.centre) * tensor.scale;
+        continue;
+      }
+      if (kIngest) line[x] = Vec{};
+      float* const values = reinterpret_cast<float*>(line + x);
+      for (int lane = 0; lane < lanes; ++lane) {
+        float& value = pixel[lane * tensor.strides[1]];
+        kIngest ? values[lane] = (value - tensor.centre)* tensor.scale : value = values[lane];
+      }
     }
   });
 }

@@ -12,16 +12,18 @@ using Index = std::int64_t;
 constexpr int kTile = 4;  // Winograd F(4x4, 3x3): 4x4 outputs from 6x6 inputs
 constexpr int kSpan = 6;
 constexpr int kPositions = kSpan * kSpan;
+constexpr int kTilePixels = kTile * kTile;
 constexpr int kPatchTiles = 4;  // a side
 constexpr int kMostLanes = 16;
 
-enum class Kind { conv, mean_pool, max_pool, resize };
+enum class Kind { ingest, conv, mean_pool, max_pool, resize, filter, export_ };
 
 // A feature map for each image slot: [slot][channel block][y][x][lane]. Padding lanes hold zeros.
 struct Map {
-  int channels, blocks, height, width;
+  int buffer, channels, blocks, height, width;
   float* values;
   float* moments;  // [slot][mean, variance][block][lane]
+  bool lasting;    // a later stage reads it, so each image of the batch has a slot of its own
 
   Index pixels() const { return Index(height) * width; }
 };
@@ -37,28 +39,59 @@ struct Patch {
   int tiles() const { return tile_rows() * tile_cols(); }
 };
 
+// One of torch's tensors, [image][channel][y][x], whose map is (tensor - centre) * scale.
+struct Tensor {
+  float* values;
+  Index strides[4];
+  float centre, scale;
+};
+
+// GroupNorm, or InstanceNorm++. ncsn_fast/compiler/norms.py has the formula.
+struct Norm {
+  const float* table;          // [row][gain, mean gain, shift][channel], or null for no norm
+  const std::int64_t* labels;  // each image's row, or null for the first
+  int rows, columns, groups;
+  float epsilon;
+};
+
+// upfirdn2d, which ncsn_fast/recording/fir.py defines.
+struct Filter {
+  const float* taps;  // [size][size]
+  int size, up, down, pad;
+};
+
 struct Operation {
   Kind kind;
   Map source, target;
-  const float* norm;  // [level][gamma, alpha, beta][block][lane], or null
-  int norm_levels;
+  Map appended;  // the channels that follow the source's, if it has any blocks
+  Tensor tensor;
+  Norm norm;
+  Filter filter;
 
   // Convolutions only.
   Activation before, after;
-  const float* weights;  // [active position][panel][input channel][panel_blocks][lane]
-  const float* bias;     // [block][lane]
-  std::uint64_t active;  // a bit a Winograd position; the others contribute nothing
+  const float* weights;  // [active position][panel][input channel][panel_blocks][lane], or null
+  const float* bias;     // [image][block][lane]
+  Index bias_step;       // floats from one image's bias to the next
+  float scale;
+  // A bit a Winograd position; the others contribute nothing. With none, it works pixel by pixel.
+  std::uint64_t active;
   int panel_blocks, dilation;
   bool circular, halve, emits_statistics;
   int residual_count;
   Map residuals[2];
   const Patch* patches;  // of one image
   int patch_count, tiles, block_tiles;
+
+  int input_channels() const { return source.channels + appended.channels; }
+  int input_blocks() const { return source.blocks + appended.blocks; }
+  bool is_pointwise() const { return active == 0; }
 };
 
 // Then it is cheaper for each thread to read all of the weights than to pass tiles between cores.
 inline bool has_few_weights(const Operation& op) {
-  return Index(kPositions) * op.source.channels * op.target.channels <= 1 << 18;
+  return Index(op.is_pointwise() ? 1 : kPositions) * op.input_channels() * op.target.channels <=
+         1 << 18;
 }
 
 // The threads that work on one group of images together.
@@ -76,14 +109,11 @@ struct Team {
 
 // Images that go through the network together, and the working memory that they have.
 struct Group {
-  int slot, images;
-  const float* x;  // [image][channel][y][x]
-  const std::int32_t* labels;
-  float* output;
-  float* affine;      // [image][scale, shift][block][lane]
-  float* partials;    // [image][patch][block][mean, sum of squared deviations][lane]
-  float* own_tiles;   // this thread's transformed tiles
-  float* team_tiles;  // every thread's, end to end
+  int first, slot, images;  // `first` counts in the whole batch
+  float* affine;            // [image][scale, shift][block][lane]
+  float* partials;          // [image][patch][block][mean, sum of squared deviations][lane]
+  float* own_tiles;         // this thread's transformed tiles
+  float* team_tiles;        // every thread's, end to end
 };
 
 struct Update {
@@ -99,15 +129,10 @@ struct HashedBlock {
   Index words;
 };
 
-// The first layer reads (x - centre) * scale.
-struct InputMap {
-  float centre, scale;
-};
-
 struct InstructionSet {
   const char* name;
   int lanes, panel_blocks;
-  void (*run_group)(const Operation* operations, int count, InputMap, Group, Team);
+  void (*run_group)(const Operation* operations, int count, Group, Team);
   // Images times `chunks_of(values)` is the range of [begin, end).
   void (*langevin)(const Update&, Index begin, Index end);
   std::uint64_t (*hash_block)(const HashedBlock&, int word_bytes, const std::int32_t* multipliers);
@@ -120,7 +145,7 @@ inline Index chunks_of(Index values) {
 
 // One position's share of a block of tiles. The odd line keeps positions in different cache sets.
 inline Index position_floats(const Operation& op, Index tiles, int lanes) {
-  const int blocks = op.source.blocks > op.target.blocks ? op.source.blocks : op.target.blocks;
+  const int blocks = op.input_blocks() > op.target.blocks ? op.input_blocks() : op.target.blocks;
   return ((tiles * blocks * lanes / kMostLanes + 1) | 1) * kMostLanes;
 }
 

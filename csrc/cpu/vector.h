@@ -38,8 +38,17 @@ NCSN_INLINE const Vec* vectors(const float* values) { return reinterpret_cast<co
 
 NCSN_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
-NCSN_INLINE Vec* plane(const Map& map, Index slot, int block) {
-  return vectors(map.values) + (slot * map.blocks + block) * map.pixels();
+NCSN_INLINE Index slot_of(const Map& map, const Group& group, Index image) {
+  return (map.lasting ? group.first : group.slot) + image;
+}
+
+NCSN_INLINE Vec* plane(const Map& map, const Group& group, Index image, int block) {
+  return vectors(map.values) + (slot_of(map, group, image) * map.blocks + block) * map.pixels();
+}
+
+// The means of a map's channels, and after them the variances.
+NCSN_INLINE Vec* moments_of(const Map& map, const Group& group, Index image) {
+  return vectors(map.moments) + slot_of(map, group, image) * 2 * map.blocks;
 }
 
 NCSN_INLINE Vec square_root(Vec x) {

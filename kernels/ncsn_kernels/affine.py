@@ -1,4 +1,4 @@
-"""InstanceNorm++ as a table of scales and shifts, for the CUDA kernel to apply."""
+"""Norms as tables of scales and shifts, float32 [N, 2, C], for another kernel to apply."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ncsn_kernels.launch import launch
 from ncsn_kernels.prologue import Norm, norm_arguments
-from ncsn_kernels.statistics import norm_affine
+from ncsn_kernels.statistics import INLINE_TILES, merge_tiles, norm_affine, row_of
 
 
 @triton.jit(do_not_specialize=["tiles", "levels"])
@@ -31,7 +31,72 @@ def affine_kernel(
 
 
 def affine(norm: Norm, statistics: Tensor, target: Tensor) -> None:
-    """`target` is float32 [N, 2, C]."""
+    """InstanceNorm++."""
     images, tiles, _, channels = statistics.shape
     arguments = norm_arguments(norm, channels)
     launch(affine_kernel, (images,), target, statistics, tiles, CHANNELS=channels, **arguments)
+
+
+@triton.jit(do_not_specialize=["tiles", "appended_tiles", "levels"])
+def group_affine_kernel(
+    target: tl.tensor,
+    statistics: tl.tensor,
+    tiles: tl.tensor,
+    appended: tl.tensor,
+    appended_tiles: tl.tensor,
+    table: tl.tensor,
+    levels: tl.tensor,
+    labels: tl.tensor,
+    epsilon: tl.tensor,
+    FIRST_CHANNELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    GROUP_CHANNELS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    """A program a group. It may lie across both of the concatenated maps."""
+    image, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_CHANNELS)
+    real = lanes < GROUP_CHANNELS
+    channels = tl.where(real, tl.program_id(1) * GROUP_CHANNELS + lanes, CHANNELS)
+    # A channel past a map's last gives zeros, so the two maps' results can be added.
+    own = statistics + image * tiles * (3 * FIRST_CHANNELS)
+    count, means, squares = merge_tiles(own, tiles, channels, FIRST_CHANNELS, INLINE_TILES)
+    if appended is not None:
+        rest: tl.constexpr = CHANNELS - FIRST_CHANNELS
+        later = tl.where(channels < FIRST_CHANNELS, rest, channels - FIRST_CHANNELS)
+        own = appended + image * appended_tiles * (3 * rest)
+        more = merge_tiles(own, appended_tiles, later, rest, INLINE_TILES)
+        count, means, squares = count + more[0], means + more[1], squares + more[2]
+    mean = tl.sum(means) / GROUP_CHANNELS
+    variance = tl.sum(squares + count * (means - mean) * (means - mean)) / tl.sum(count)
+
+    rows = table + row_of(labels, image, levels) * (3 * CHANNELS) + channels
+    scale = tl.load(rows, mask=real, other=0.0) * tl.rsqrt(variance + epsilon)
+    shift = tl.load(rows + 2 * CHANNELS, mask=real, other=0.0) - scale * mean
+    tl.store(target + image * (2 * CHANNELS) + channels, scale, mask=real)
+    tl.store(target + image * (2 * CHANNELS) + CHANNELS + channels, shift, mask=real)
+
+
+def group_affine(
+    norm: Norm, groups: int, epsilon: float, statistics: list[Tensor], target: Tensor
+) -> None:
+    """GroupNorm of one map, or of two concatenated. The target's padding is left as it is."""
+    first, appended, *_ = *statistics, None
+    size = norm.real_channels // groups
+    launch(
+        group_affine_kernel,
+        (len(target), groups),
+        target,
+        first,
+        first.shape[1],
+        appended,
+        0 if appended is None else appended.shape[1],
+        norm.table,
+        len(norm.table),
+        norm.labels,
+        float(epsilon),
+        FIRST_CHANNELS=first.shape[3],
+        CHANNELS=target.shape[2],
+        GROUP_CHANNELS=size,
+        BLOCK_CHANNELS=triton.next_power_of_2(size),
+        num_warps=1,
+    )

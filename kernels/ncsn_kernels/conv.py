@@ -15,7 +15,15 @@ from ncsn_kernels.prologue import Norm, block_pixels, norm_arguments, prepare_pi
 from ncsn_kernels.statistics import norm_affine
 
 ROW_BYTES = 128  # of one step's input channels: the widest swizzle
-RUN_TIME_SIZES = ["source_height", "source_width", "dilation", "flags", "height", "width"]
+RUN_TIME_SIZES = [
+    "source_height",
+    "source_width",
+    "dilation",
+    "bias_step",
+    "flags",
+    "height",
+    "width",
+]
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Convolution:
     dilation: int
     circular: bool
     scales: Tensor | None = None  # float32 [outputs], in fp8
+    appended: Tensor | None = None  # for a 1x1 kernel, more input channels in a map of their own
 
     @property
     def stride(self) -> int:
@@ -38,24 +47,28 @@ class Convolution:
 
     @property
     def step_inputs(self) -> int:
-        inputs = self.weight.shape[3]
+        inputs = self.weight.shape[3] | (0 if self.appended is None else self.source.shape[3])
         return min(inputs & -inputs, ROW_BYTES // self.source.itemsize)
 
     def arguments(self, tile: Tile, tma: bool) -> dict[str, Any]:
         source: Any = self.source
+        appended: Any = self.appended
         weight: Any = self.weight.flatten(1)
         if tma:
             box = [1, tile.rows, tile.columns, self.step_inputs]
             source = TensorDescriptor.from_tensor(source, box)
+            appended = None if appended is None else TensorDescriptor.from_tensor(appended, box)
             weight = TensorDescriptor.from_tensor(weight, [tile.channels, self.step_inputs])
         return {
             "source": source,
+            "appended": appended,
             "weight": weight,
             "scales": self.scales,
             "source_height": self.source.shape[1],
             "source_width": self.source.shape[2],
             "dilation": self.dilation,
             "INPUTS": self.source.shape[3],
+            "APPENDED_INPUTS": 0 if self.appended is None else self.appended.shape[3],
             "STEP_INPUTS": self.step_inputs,
             "KERNEL": self.weight.shape[1],
             "CIRCULAR": self.circular,
@@ -66,14 +79,72 @@ class Convolution:
 
 
 @triton.jit
+def _add_products(
+    sums: tl.tensor,
+    source: tl.tensor,
+    inputs: tl.tuple,
+    place: tl.tuple,
+    filters: tl.tensor,
+    FIRST_INPUT: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ALL_INPUTS: tl.constexpr,
+    STEP_INPUTS: tl.constexpr,
+    KERNEL: tl.constexpr,
+    CIRCULAR: tl.constexpr,
+    TMA: tl.constexpr,
+    PRECISION: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """One source's share. It holds the weight's input channels from `FIRST_INPUT` on."""
+    image, _, top, left, channel = place
+    weight, source_height, source_width, dilation = inputs
+    stride: tl.constexpr = 2 - KERNEL % 2
+    steps_a_tap: tl.constexpr = (INPUTS + STEP_INPUTS - 1) // STEP_INPUTS
+    if not TMA:
+        rows, columns = tile_pixels(top, left, TILE_ROWS, TILE_COLUMNS)
+        lanes = tl.arange(0, STEP_INPUTS)[None, :]
+        tap_inputs: tl.constexpr = (ALL_INPUTS + STEP_INPUTS - 1) // STEP_INPUTS * STEP_INPUTS
+        filter_at = filters[:, None] * (KERNEL * KERNEL * tap_inputs) + FIRST_INPUT + lanes
+        plane = source + image.to(tl.int64) * source_height * source_width * INPUTS
+
+    for step in range(KERNEL * KERNEL * steps_a_tap):
+        tap = step // steps_a_tap
+        lane = (step - tap * steps_a_tap) * STEP_INPUTS
+        down = (tap // KERNEL - (KERNEL - 1) // 2) * dilation
+        right = (tap - tap // KERNEL * KERNEL - (KERNEL - 1) // 2) * dilation
+        if TMA:  # it reads zeros outside the image, which is the padding
+            x = source.load([image, top + down, left + right, lane])
+            x = x.reshape(TILE_ROWS * TILE_COLUMNS, STEP_INPUTS)
+            w = weight.load([channel, FIRST_INPUT + step * STEP_INPUTS])
+        else:
+            y_at, x_at = rows * stride + down, columns * stride + right
+            if CIRCULAR:
+                y_at, x_at = _wrap(y_at, source_height), _wrap(x_at, source_width)
+            inside = (y_at >= 0) & (y_at < source_height) & (x_at >= 0) & (x_at < source_width)
+            pixel_at = ((y_at * source_width + x_at) * INPUTS)[:, None] + lanes
+            exists = inside[:, None]
+            if INPUTS % STEP_INPUTS != 0:
+                exists &= lane + lanes < INPUTS
+            x = tl.load(plane + lane + pixel_at, mask=exists, other=0.0)
+            w = tl.load(weight + step * STEP_INPUTS + filter_at)
+        sums = tl.dot(w, x.T, sums, input_precision=PRECISION)
+    return sums
+
+
+@triton.jit
 def _convolve_tile(
     number: tl.tensor,
+    source: tl.tensor,
+    appended: tl.tensor,
     inputs: tl.tuple,
     scales: tl.tensor,
     outputs: tl.tuple,
+    scale: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     INPUTS: tl.constexpr,
+    APPENDED_INPUTS: tl.constexpr,
     STEP_INPUTS: tl.constexpr,
     KERNEL: tl.constexpr,
     CIRCULAR: tl.constexpr,
@@ -90,45 +161,24 @@ def _convolve_tile(
     This way round, both operands go from shared memory straight to the tensor cores.
     """
     place = locate(number, height, width, CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS)
-    image, _, top, left, channel = place
-    source, weight, source_height, source_width, dilation = inputs
-    stride: tl.constexpr = 2 - KERNEL % 2
-    steps_a_tap: tl.constexpr = (INPUTS + STEP_INPUTS - 1) // STEP_INPUTS
     # Channels past the last repeat the first ones, and the epilogue drops them.
-    filters = (channel + tl.arange(0, TILE_CHANNELS)) % CHANNELS
-    if not TMA:
-        rows, columns = tile_pixels(top, left, TILE_ROWS, TILE_COLUMNS)
-        lanes = tl.arange(0, STEP_INPUTS)[None, :]
-        filter_at = filters[:, None] * (KERNEL * KERNEL * steps_a_tap * STEP_INPUTS) + lanes
-        plane = source + image.to(tl.int64) * source_height * source_width * INPUTS
-
+    filters = (place[4] + tl.arange(0, TILE_CHANNELS)) % CHANNELS
     sums = tl.zeros([TILE_CHANNELS, TILE_ROWS * TILE_COLUMNS], tl.float32)
-    for step in range(KERNEL * KERNEL * steps_a_tap):
-        tap = step // steps_a_tap
-        lane = (step - tap * steps_a_tap) * STEP_INPUTS
-        down = (tap // KERNEL - (KERNEL - 1) // 2) * dilation
-        right = (tap - tap // KERNEL * KERNEL - (KERNEL - 1) // 2) * dilation
-        if TMA:  # it reads zeros outside the image, which is the padding
-            x = source.load([image, top + down, left + right, lane])
-            x = x.reshape(TILE_ROWS * TILE_COLUMNS, STEP_INPUTS)
-            w = weight.load([channel, step * STEP_INPUTS])
-        else:
-            y_at, x_at = rows * stride + down, columns * stride + right
-            if CIRCULAR:
-                y_at, x_at = _wrap(y_at, source_height), _wrap(x_at, source_width)
-            inside = (y_at >= 0) & (y_at < source_height) & (x_at >= 0) & (x_at < source_width)
-            pixel_at = ((y_at * source_width + x_at) * INPUTS)[:, None] + lanes
-            exists = inside[:, None]
-            if INPUTS % STEP_INPUTS != 0:
-                exists &= lane + lanes < INPUTS
-            x = tl.load(plane + lane + pixel_at, mask=exists, other=0.0)
-            w = tl.load(weight + step * STEP_INPUTS + filter_at)
-        sums = tl.dot(w, x.T, sums, input_precision=PRECISION)
+    sums = _add_products(
+        sums, source, inputs, place, filters, 0, INPUTS, INPUTS + APPENDED_INPUTS, STEP_INPUTS,
+        KERNEL, CIRCULAR, TMA, PRECISION, TILE_ROWS, TILE_COLUMNS,
+    )  # fmt: skip
+    if APPENDED_INPUTS > 0:
+        sums = _add_products(
+            sums, appended, inputs, place, filters, INPUTS, APPENDED_INPUTS,
+            INPUTS + APPENDED_INPUTS, STEP_INPUTS, KERNEL, CIRCULAR, TMA, PRECISION, TILE_ROWS,
+            TILE_COLUMNS,
+        )  # fmt: skip
     if scales is not None:
         sums *= tl.load(scales + filters)[:, None]
     elements: tl.constexpr = TILE_CHANNELS * TILE_ROWS * TILE_COLUMNS
     finish_tile(
-        sums, place, outputs, height, width, ACTIVATION, CHANNELS, TILE_CHANNELS, TILE_ROWS,
+        sums, place, outputs, scale, height, width, ACTIVATION, CHANNELS, TILE_CHANNELS, TILE_ROWS,
         TILE_COLUMNS, PARTS=4 if elements >= 128 * 128 else 2 if elements >= 64 * 128 else 1,
     )  # fmt: skip
 
@@ -141,12 +191,15 @@ def _wrap(at: tl.tensor, size: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=[*RUN_TIME_SIZES, "levels", "tail_activates"])
 def conv_kernel(
     source: tl.tensor,
+    appended: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     source_height: tl.tensor,
     source_width: tl.tensor,
     dilation: tl.tensor,
     bias: tl.tensor,
+    bias_step: tl.tensor,
+    scale: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
     target: tl.tensor,
@@ -156,6 +209,7 @@ def conv_kernel(
     height: tl.tensor,
     width: tl.tensor,
     INPUTS: tl.constexpr,
+    APPENDED_INPUTS: tl.constexpr,
     STEP_INPUTS: tl.constexpr,
     KERNEL: tl.constexpr,
     CIRCULAR: tl.constexpr,
@@ -175,32 +229,33 @@ def conv_kernel(
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
 ) -> None:
-    inputs = source, weight, source_height, source_width, dilation
-    outputs = bias, first, second, target, activated, statistics, flags
+    inputs = weight, source_height, source_width, dilation
+    outputs = bias, bias_step, first, second, target, activated, statistics, flags
     tiles = tl.cdiv(height, TILE_ROWS) * tl.cdiv(width, TILE_COLUMNS)
     if table is None:
         _convolve_tile(
-            tl.program_id(0), inputs, scales, outputs, height, width, INPUTS, STEP_INPUTS, KERNEL,
-            CIRCULAR, TMA, PRECISION, ACTIVATION, CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS,
+            tl.program_id(0), source, appended, inputs, scales, outputs, scale, height, width,
+            INPUTS, APPENDED_INPUTS, STEP_INPUTS, KERNEL, CIRCULAR, TMA, PRECISION, ACTIVATION,
+            CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS,
         )  # fmt: skip
     else:
         image, own = tl.program_id(0), tiles * ((CHANNELS + TILE_CHANNELS - 1) // TILE_CHANNELS)
         number = image * own
         while number < (image + 1) * own:
             _convolve_tile(
-                number, inputs, scales, outputs, height, width, INPUTS, STEP_INPUTS, KERNEL,
-                CIRCULAR, TMA, PRECISION, ACTIVATION, CHANNELS, TILE_CHANNELS, TILE_ROWS,
-                TILE_COLUMNS,
+                number, source, appended, inputs, scales, outputs, scale, height, width, INPUTS,
+                APPENDED_INPUTS, STEP_INPUTS, KERNEL, CIRCULAR, TMA, PRECISION, ACTIVATION,
+                CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS,
             )  # fmt: skip
             number += 1
         tl.debug_barrier()  # the tail reads what the program's other threads have stored
-        scale, shift = norm_affine(
+        gain, shift = norm_affine(
             statistics, tiles, table, levels, labels, image, REAL_CHANNELS, CHANNELS, BLOCK_CHANNELS
         )
         base = image.to(tl.int64) * height * width * CHANNELS
         prepare_pixels(
-            target + base, activated + base, tl.zeros_like(image), height * width, scale, shift,
-            tail_activates, ACTIVATION, CHANNELS, BLOCK_CHANNELS, BLOCK_PIXELS,
+            target + base, activated + base, tl.zeros_like(image), height * width, gain, shift,
+            tail_activates, ACTIVATION, CHANNELS, CHANNELS, BLOCK_CHANNELS, BLOCK_PIXELS,
         )  # fmt: skip
 
 

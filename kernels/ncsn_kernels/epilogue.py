@@ -41,7 +41,7 @@ class Tile(NamedTuple):
 class Epilogue:
     """Feature maps are [N, H, W, C]."""
 
-    bias: Tensor  # float32 [C]
+    bias: Tensor  # float32 [N, C], with a stride of 0 if all images share it
     residuals: tuple[Tensor, ...]
     activation: str
     activates: bool
@@ -49,6 +49,7 @@ class Epilogue:
     stores: bool = True  # false where only `activated` is ever read
     activated: Tensor | None = None  # gets the target's activation
     statistics: Tensor | None = None
+    scale: float = 1.0  # of the sum, before the activation
 
     def arguments(self, tile: Tile) -> dict[str, Any]:
         flags = {
@@ -63,6 +64,8 @@ class Epilogue:
         first, second, *_ = *self.residuals, self.target, self.target
         return {
             "bias": self.bias,
+            "bias_step": self.bias.stride(0),
+            "scale": None if self.scale == 1 else self.scale,
             "first": first,
             "second": second,
             "target": self.target,
@@ -120,6 +123,7 @@ def finish_tile(
     sums: tl.tensor,
     place: tl.tuple,
     outputs: tl.tuple,
+    scale: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     ACTIVATION: tl.constexpr,
@@ -134,14 +138,16 @@ def finish_tile(
     A large tile goes in 2 or 4 parts, since its sums alone fill half of the registers.
     """
     image, tile, top, left, channel = place
-    bias, first, second, target, activated, statistics, flags = outputs
+    bias, bias_step, first, second, target, activated, statistics, flags = outputs
     parts: tl.tuple = (sums,) if PARTS == 1 else _halves(sums)
     if PARTS == 4:
         upper, lower = _halves(parts[0]), _halves(parts[1])
         parts = upper[0], upper[1], lower[0], lower[1]
     part_rows: tl.constexpr = TILE_ROWS // PARTS
     channels = channel + tl.arange(0, TILE_CHANNELS)
-    biases = tl.load(bias + channels, mask=channels < CHANNELS, other=0.0)[:, None]
+    biases = tl.load(bias + image * bias_step + channels, mask=channels < CHANNELS, other=0.0)[
+        :, None
+    ]
     base = image.to(tl.int64) * height * width * CHANNELS
     count = tl.zeros([TILE_CHANNELS], tl.float32)
     mean, squares = count, count
@@ -159,6 +165,8 @@ def finish_tile(
             y += tl.load(first + base + at, mask=exists, other=0.0).to(tl.float32)
         if (flags & ADD_SECOND) != 0:
             y += tl.load(second + base + at, mask=exists, other=0.0).to(tl.float32)
+        if scale is not None:
+            y *= scale
         if (flags & ACTIVATE) != 0:
             # 0 * y keeps an overflow to -inf from vanishing into the activation.
             y = activate(y, ACTIVATION) + 0.0 * y
@@ -183,10 +191,12 @@ def finish_tile(
         store_statistics(own, channels, count, mean, squares, CHANNELS)
 
 
-@triton.jit(do_not_specialize=["flags", "height", "width"])
+@triton.jit(do_not_specialize=["bias_step", "flags", "height", "width"])
 def epilogue_kernel(
     products: tl.tensor,
     bias: tl.tensor,
+    bias_step: tl.tensor,
+    scale: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
     target: tl.tensor,
@@ -211,13 +221,13 @@ def epilogue_kernel(
     plane = products + image.to(tl.int64) * height * width * CHANNELS
     at = ((rows * width + columns) * CHANNELS)[None, :] + channels
     sums = tl.load(plane + at, mask=exists, other=0.0).to(tl.float32)
-    outputs = bias, first, second, target, activated, statistics, flags
+    outputs = bias, bias_step, first, second, target, activated, statistics, flags
     finish_tile(
-        sums, place, outputs, height, width, ACTIVATION, CHANNELS, TILE_CHANNELS, TILE_ROWS,
+        sums, place, outputs, scale, height, width, ACTIVATION, CHANNELS, TILE_CHANNELS, TILE_ROWS,
         TILE_COLUMNS, PARTS=1,
     )  # fmt: skip
 
 
 def finish(products: Tensor, epilogue: Epilogue, tile: Tile) -> None:
-    """The epilogue as a pass of its own, over another library's convolution."""
+    """The epilogue as a pass of its own, over cuDNN's products or any other map."""
     launch(epilogue_kernel, (tile.programs(epilogue.target),), products, **epilogue.arguments(tile))

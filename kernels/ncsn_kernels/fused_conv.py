@@ -21,7 +21,7 @@ def fused_conv(
     convolution: Convolution,
     epilogue: Epilogue,
     affine: Tensor | None,
-    activates: bool,
+    before: str | None,
     product: str,
 ) -> None:
     """In fp16, on torch's current stream. `product` is "mma" or "wgmma"."""
@@ -45,7 +45,7 @@ def fused_conv(
         outputs=len(convolution.weight),
         dilation=convolution.dilation,
         circular=convolution.circular,
-        before=activation if activates else _cuda.Activation.none,
+        before=getattr(_cuda.Activation, before or "none"),
         after=activation if epilogue.activates else _cuda.Activation.none,
         **{name: 0 if tensor is None else tensor.data_ptr() for name, tensor in tensors.items()},
     )

@@ -1,7 +1,7 @@
-"""The network's input, from float32 [N, C, H, W] to the kernels' [N, H, W, channels].
+"""From a float32 tensor [N, C, H, W] to the kernels' [N, H, W, channels], padded with zeros.
 
-At the lowest sigma the noise is only about 20 fp16 steps of a pixel. So the channels are the C
-rounded values, then what rounding took from each, then zeros; the first weights appear twice.
+At the lowest sigma the noise is only about 20 fp16 steps of a pixel. So an image is split: the C
+rounded values come first, then what rounding took from each. The weights on it appear twice.
 """
 
 import triton
@@ -9,8 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ncsn_kernels.launch import launch
-
-BLOCK_ELEMENTS = 2048
+from ncsn_kernels.pixels import pixel_block, pixel_grid
 
 
 @triton.jit(do_not_specialize=["pixels"])
@@ -20,43 +19,30 @@ def ingest_kernel(
     pixels: tl.tensor,
     centre: tl.tensor,
     scale: tl.tensor,
+    SPLITS: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
     REAL_CHANNELS: tl.constexpr,
     CHANNELS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
 ) -> None:
-    blocks = tl.cdiv(pixels, BLOCK_PIXELS)
-    image = (tl.program_id(0) // blocks).to(tl.int64)
-    pixel = tl.program_id(0) % blocks * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)[:, None]
-    channels = tl.arange(0, BLOCK_CHANNELS)[None, :]
-    used = (pixel < pixels) & (channels < 2 * REAL_CHANNELS)
-    planes = x + image * REAL_CHANNELS * pixels + channels % REAL_CHANNELS * pixels
-    value = tl.load(planes + pixel, mask=used, other=0.0)
+    image, pixel, channels, exists = pixel_block(pixels, CHANNELS, BLOCK_CHANNELS, BLOCK_PIXELS)
+    used = exists & (channels < (2 if SPLITS else 1) * REAL_CHANNELS)
+    real = channels % REAL_CHANNELS if SPLITS else channels
+    at = pixel * REAL_CHANNELS + real if CHANNELS_LAST else real * pixels + pixel
+    value = tl.load(x + image * REAL_CHANNELS * pixels + at, mask=used, other=0.0)
     value = tl.where(used, (value - centre) * scale, 0.0)
     rounded = value.to(target.dtype.element_ty)
     remainder = (value - rounded.to(tl.float32)).to(target.dtype.element_ty)
     tl.store(
         target + image * pixels * CHANNELS + pixel * CHANNELS + channels,
         tl.where(channels < REAL_CHANNELS, rounded, remainder),
-        mask=(pixel < pixels) & (channels < CHANNELS),
+        mask=exists,
     )
 
 
-def ingest(x: Tensor, target: Tensor, centre: float, scale: float) -> None:
-    """Stores (x - centre) * scale."""
-    images, height, width, channels = target.shape
-    block_channels = triton.next_power_of_2(channels)
-    block_pixels = max(1, BLOCK_ELEMENTS // block_channels)
-    launch(
-        ingest_kernel,
-        (images * triton.cdiv(height * width, block_pixels),),
-        x,
-        target,
-        height * width,
-        centre=centre,
-        scale=scale,
-        REAL_CHANNELS=x.shape[1],
-        CHANNELS=channels,
-        BLOCK_CHANNELS=block_channels,
-        BLOCK_PIXELS=block_pixels,
-    )
+def ingest(x: Tensor, target: Tensor, centre: float, scale: float, splits: bool) -> None:
+    """Stores (x - centre) * scale. x is contiguous, or else channels-last."""
+    (_, channels, height, width), (grid, blocks) = x.shape, pixel_grid(target)
+    numbers, layout = (height * width, float(centre), float(scale)), (splits, not x.is_contiguous())
+    launch(ingest_kernel, grid, x, target, *numbers, *layout, channels, **blocks)

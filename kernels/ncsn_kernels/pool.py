@@ -1,4 +1,4 @@
-"""InstanceNorm++ and the 5x5 pool, over [N, H, W, C]. A program slides down a strip of columns."""
+"""A norm and the 5x5 pool, over [N, H, W, C]. A program slides down a strip of columns."""
 
 import triton
 import triton.language as tl
@@ -73,7 +73,11 @@ def pool_kernel(
 
 
 def pool(
-    source: Tensor, target: Tensor, norm: Norm | None, statistics: Tensor | None, maximum: bool
+    source: Tensor,
+    target: Tensor,
+    norm: Norm | Tensor | None,
+    statistics: Tensor | None,
+    maximum: bool,
 ) -> None:
     images, height, width, channels = source.shape
     columns = max(1, BLOCK_ELEMENTS // triton.next_power_of_2(channels))

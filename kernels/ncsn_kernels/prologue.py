@@ -1,4 +1,4 @@
-"""What precedes a convolution: InstanceNorm++ and the activation, in one pass over [N, H, W, C]."""
+"""What precedes a convolution: the norm and the activation, in one pass over [N, H, W, C]."""
 
 from typing import Any, NamedTuple
 
@@ -17,17 +17,25 @@ FEWEST_PROGRAMS = 1024
 
 
 class Norm(NamedTuple):
-    table: Tensor  # float32 [levels, 3, C]: gamma, alpha, beta
-    labels: Tensor  # int32 [N]
+    """InstanceNorm++, which each reader works out from the statistics."""
+
+    table: Tensor  # float32 [levels, 3, C]: gain, mean gain, shift
+    labels: Tensor  # int64 [N]
     real_channels: int  # the rest of C is padding
 
 
-def norm_arguments(norm: Norm | None, channels: int) -> dict[str, Any]:
+def norm_arguments(norm: Norm | Tensor | None, channels: int) -> dict[str, Any]:
+    """A tensor is any norm that has been worked out: float32 [N, 2, C] of scales and shifts."""
+    table, levels, labels, real_channels = None, 0, None, channels
+    if isinstance(norm, Norm):
+        (table, labels, real_channels), levels = norm, len(norm.table)
+    elif norm is not None:
+        table, levels = norm, norm.stride(1)
     return {
-        "table": norm and norm.table,
-        "levels": len(norm.table) if norm else 0,
-        "labels": norm and norm.labels,
-        "REAL_CHANNELS": norm.real_channels if norm else channels,
+        "table": table,
+        "levels": levels,
+        "labels": labels,
+        "REAL_CHANNELS": real_channels,
         "BLOCK_CHANNELS": triton.next_power_of_2(channels),
     }
 
@@ -43,6 +51,7 @@ def prepare_pixels(
     activates: tl.tensor,
     ACTIVATION: tl.constexpr,
     CHANNELS: tl.constexpr,
+    TARGET_CHANNELS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
 ) -> None:
@@ -51,12 +60,13 @@ def prepare_pixels(
     while first < end:
         pixels = first + tl.arange(0, BLOCK_PIXELS)[:, None]
         exists = (pixels < end) & (channels < CHANNELS)
-        at = pixels * CHANNELS + channels
-        x = tl.load(source + at, mask=exists, other=0.0).to(tl.float32)
+        x = tl.load(source + (pixels * CHANNELS + channels), mask=exists, other=0.0).to(tl.float32)
         x = x * scale[None, :] + shift[None, :]
         if activates != 0:
             x = activate(x, ACTIVATION)
-        tl.store(target + at, rounded_for(target, x), mask=exists)
+        tl.store(
+            target + (pixels * TARGET_CHANNELS + channels), rounded_for(target, x), mask=exists
+        )
         first += BLOCK_PIXELS
 
 
@@ -75,6 +85,7 @@ def prologue_kernel(
     ACTIVATION: tl.constexpr,
     REAL_CHANNELS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    TARGET_CHANNELS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
 ) -> None:
@@ -83,10 +94,11 @@ def prologue_kernel(
     scale, shift = norm_affine(
         statistics, tiles, table, levels, labels, image, REAL_CHANNELS, CHANNELS, BLOCK_CHANNELS
     )
-    base = image.to(tl.int64) * pixels * CHANNELS
+    base = image.to(tl.int64) * pixels
     prepare_pixels(
-        source + base, target + base, first, tl.minimum(first + span, pixels), scale, shift,
-        activates, ACTIVATION, CHANNELS, BLOCK_CHANNELS, BLOCK_PIXELS,
+        source + base * CHANNELS, target + base * TARGET_CHANNELS, first,
+        tl.minimum(first + span, pixels), scale, shift, activates, ACTIVATION, CHANNELS,
+        TARGET_CHANNELS, BLOCK_CHANNELS, BLOCK_PIXELS,
     )  # fmt: skip
 
 
@@ -97,11 +109,12 @@ def block_pixels(channels: int) -> int:
 def prologue(
     source: Tensor,
     target: Tensor,
-    norm: Norm | None,
+    norm: Norm | Tensor | None,
     statistics: Tensor | None,
     activation: str,
     activates: bool,
 ) -> None:
+    """The target may be some of a wider map's channels, which is how maps are concatenated."""
     images, height, width, channels = source.shape
     pixels, block = height * width, block_pixels(channels)
     # Longer spans repeat the norm's own arithmetic less often.
@@ -119,6 +132,7 @@ def prologue(
         activates=int(activates),
         ACTIVATION=activation,
         CHANNELS=channels,
+        TARGET_CHANNELS=target.stride(2),
         BLOCK_PIXELS=block,
         **norm_arguments(norm, channels),
         num_warps=8,

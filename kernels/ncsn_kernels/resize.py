@@ -5,8 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ncsn_kernels.launch import launch
-
-BLOCK_ELEMENTS = 2048
+from ncsn_kernels.pixels import pixel_block, pixel_grid
 
 
 @triton.jit
@@ -36,11 +35,7 @@ def resize_kernel(
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
 ) -> None:
-    blocks = tl.cdiv(pixels, BLOCK_PIXELS)
-    image = (tl.program_id(0) // blocks).to(tl.int64)
-    pixel = tl.program_id(0) % blocks * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)[:, None]
-    channels = tl.arange(0, BLOCK_CHANNELS)[None, :]
-    exists = (pixel < pixels) & (channels < CHANNELS)
+    image, pixel, channels, exists = pixel_block(pixels, CHANNELS, BLOCK_CHANNELS, BLOCK_PIXELS)
     upper, lower, to_lower = _between(pixel // width, down, source_height)
     left, right, to_right = _between(pixel % width, across, source_width)
     plane = source + image * source_height * source_width * CHANNELS + channels
@@ -52,24 +47,8 @@ def resize_kernel(
 
 
 def resize(source: Tensor, target: Tensor) -> None:
-    (images, source_height, source_width, channels), (height, width) = (
-        source.shape,
-        target.shape[1:3],
-    )
-    block_channels = triton.next_power_of_2(channels)
-    block_pixels = max(1, BLOCK_ELEMENTS // block_channels)
-    launch(
-        resize_kernel,
-        (images * triton.cdiv(height * width, block_pixels),),
-        source,
-        target,
-        source_height,
-        source_width,
-        pixels=height * width,
-        width=width,
-        down=(source_height - 1) / max(height - 1, 1),
-        across=(source_width - 1) / max(width - 1, 1),
-        CHANNELS=channels,
-        BLOCK_CHANNELS=block_channels,
-        BLOCK_PIXELS=block_pixels,
-    )
+    (source_height, source_width), (height, width) = source.shape[1:3], target.shape[1:3]
+    grid, blocks = pixel_grid(target)
+    down, across = (source_height - 1) / max(height - 1, 1), (source_width - 1) / max(width - 1, 1)
+    sizes = source_height, source_width, height * width, width
+    launch(resize_kernel, grid, source, target, *sizes, down, across, **blocks)

@@ -62,6 +62,12 @@ def merge_tiles(
 
 
 @triton.jit
+def row_of(labels: tl.tensor, image: tl.tensor, levels: tl.tensor) -> tl.tensor:
+    """The image's row of a norm's table. A wrong label must not read outside it."""
+    return tl.minimum(tl.maximum(tl.load(labels + image).to(tl.int32), 0), levels - 1)
+
+
+@triton.jit
 def norm_affine(
     statistics: tl.tensor,
     tiles: tl.tensor,
@@ -73,23 +79,30 @@ def norm_affine(
     CHANNELS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> tl.tuple:
-    """The norm of one image as (scale, shift), from table [levels, 3, CHANNELS] or None."""
+    """The norm of one image as (scale, shift), from table [levels, 3, CHANNELS] or None.
+
+    With no statistics, the table is [images, 2, levels] and holds each image's result already.
+    """
+    channels = tl.arange(0, BLOCK_CHANNELS)
     if table is None:
         scale = tl.full([BLOCK_CHANNELS], 1.0, tl.float32)
         shift = tl.zeros([BLOCK_CHANNELS], tl.float32)
+    elif statistics is None:
+        ready = table + image.to(tl.int64) * (2 * levels) + channels
+        scale = tl.load(ready, mask=channels < CHANNELS, other=0.0)
+        shift = tl.load(ready + levels, mask=channels < CHANNELS, other=0.0)
     else:
-        channels = tl.arange(0, BLOCK_CHANNELS)
         real = channels < REAL_CHANNELS
-        rows = table + tl.minimum(tl.load(labels + image), levels - 1) * (3 * CHANNELS) + channels
-        gamma = tl.load(rows, mask=real, other=0.0)
-        alpha = tl.load(rows + CHANNELS, mask=real, other=0.0)
+        rows = table + row_of(labels, image, levels) * (3 * CHANNELS) + channels
+        gain = tl.load(rows, mask=real, other=0.0)
+        mean_gain = tl.load(rows + CHANNELS, mask=real, other=0.0)
         beta = tl.load(rows + 2 * CHANNELS, mask=real, other=0.0)
         own = statistics + image.to(tl.int64) * tiles * (3 * CHANNELS)
         count, mean, squares = merge_tiles(own, tiles, channels, CHANNELS, INLINE_TILES)
         offset = tl.where(real, mean - tl.sum(tl.where(real, mean, 0.0)) / REAL_CHANNELS, 0.0)
         spread = tl.sum(offset * offset) / (REAL_CHANNELS - 1)
-        scale = gamma * tl.rsqrt(squares / tl.maximum(count, 1.0) + EPSILON)
-        shift = gamma * alpha * offset * tl.rsqrt(spread + EPSILON) + beta - scale * mean
+        scale = gain * tl.rsqrt(squares / tl.maximum(count, 1.0) + EPSILON)
+        shift = mean_gain * offset * tl.rsqrt(spread + EPSILON) + beta - scale * mean
     return scale, shift
 
 

@@ -1,5 +1,6 @@
 """The `cpu` back end: Winograd F(4x4, 3x3) in fp32, in the C++ of csrc/cpu."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ncsn_fast.backends.hashing import HashKernel
-from ncsn_fast.backends.interface import Action, Backend, ChainState, Layer, pad_to, round_up
-from ncsn_fast.compiler.operations import Conv, Plan, Value
+from ncsn_fast.backends.interface import Backend, ChainState, Packing, pad_to, round_up
+from ncsn_fast.backends.program import Action, Operands
+from ncsn_fast.compiler.operations import Conv, Export, Filter, Ingest, Operation, Plan, Value
 from ncsn_kernels import _cpu  # type: ignore[attr-defined]
 
 # G for the points 0, 1, -1, 2, -2 and infinity.
@@ -20,16 +22,22 @@ WINOGRAD_G = (
     (1 / 24, -1 / 12, 1 / 6),
     (0, 0, 1),
 )
-CHUNK_FLOPS_A_THREAD = 160e9  # keeps a step, and so the wait after Ctrl-C, under a second
+CHUNK_FLOPS_A_THREAD = 160e9  # keeps a stage, and so the wait after Ctrl-C, under a second
 MOST_IMAGES_A_THREAD = 32
 PACK_COLUMNS = 4096  # so that the float64 product stays in the cache
 LINE_FLOATS = 16
 
 
-def active_points(conv: Conv) -> list[int]:
-    """A 1x1 kernel is zero at 0 and infinity, and a sum of two neighbours cancels the point -1."""
-    idle = (0, 5) * (conv.kernel == 1) + (2,) * conv.halve
-    return [point for point in range(len(WINOGRAD_G)) if point not in idle]
+Step = dict[str, Any]  # the fields that csrc/cpu/bindings.cpp reads
+
+
+def active_points(kernel: int, halve: bool) -> list[int]:
+    """A 1x1 kernel is zero at 0 and infinity, and a sum of two neighbours cancels the point -1.
+
+    A 1x1 kernel with no such sum gains nothing from Winograd, and has no points.
+    """
+    idle = (0, 5) * (kernel == 1) + (2,) * halve
+    return [p for p in range(len(WINOGRAD_G)) if p not in idle and (kernel == 3 or halve)]
 
 
 def _on_huge_pages(rows: int, columns: int) -> Tensor:
@@ -40,79 +48,93 @@ def _on_huge_pages(rows: int, columns: int) -> Tensor:
 
 
 class CpuBackend(Backend):
+    exports_float32 = True
     isa = _cpu.instruction_sets()[0]
 
-    def pack(self, conv: Conv, plain: Layer, is_first: bool) -> Layer:
-        lanes = self.isa.lanes
-        inputs, outputs = conv.source.channels, round_up(conv.target.channels, lanes)
-        g = plain.weight.new_tensor(WINOGRAD_G, dtype=torch.float64)[active_points(conv)]
-        g = (g[:, 1:2] if conv.kernel == 1 else g) / (2 if conv.halve else 1)
-        taps = pad_to(plain.weight.flatten(2), outputs, inputs, conv.kernel**2)
-        panels = taps.unflatten(0, (-1, self._panel_blocks(conv) * lanes)).permute(3, 0, 2, 1)
+    def pack(self, packing: Packing, weight: Tensor) -> Tensor:
+        (outputs, inputs, kernel, _), lanes = weight.shape, self.isa.lanes
+        taps = pad_to(weight.flatten(2), round_up(outputs, lanes), inputs, kernel**2)
+        panels = taps.unflatten(0, (-1, self._panel_blocks(outputs) * lanes)).permute(3, 0, 2, 1)
+        g = weight.new_ones(1, 1, dtype=torch.float64)
+        if points := active_points(kernel, packing.halve):
+            g = g.new_tensor(WINOGRAD_G)[points]
+            g = (g[:, 1:2] if kernel == 1 else g) / (2 if packing.halve else 1)
         columns, transform = panels.flatten(1), torch.kron(g, g)
-        weight = _on_huge_pages(len(transform), columns.shape[1])
+        packed = _on_huge_pages(len(transform), columns.shape[1])
         for source, target in zip(
-            columns.split(PACK_COLUMNS, 1), weight.split(PACK_COLUMNS, 1), strict=True
+            columns.split(PACK_COLUMNS, 1), packed.split(PACK_COLUMNS, 1), strict=True
         ):
             target.copy_(transform @ source.double())
-        norm = None if plain.norm is None else pad_to(plain.norm, round_up(inputs, lanes))
-        return Layer(weight, pad_to(plain.bias, outputs), norm)
+        return packed
 
-    def _panel_blocks(self, conv: Conv) -> int:
-        blocks = -(-conv.target.channels // self.isa.lanes)
+    def _panel_blocks(self, outputs: int) -> int:
+        blocks = -(-outputs // self.isa.lanes)
         return max(count for count in range(1, self.isa.panel_blocks + 1) if blocks % count == 0)
 
-    def bind(self, plan: Plan, x: Tensor, labels: Tensor, output: Tensor) -> tuple[Action, int]:
-        steps: list[dict[str, Any]] = []
-        pooled: dict[tuple[int, ...], Value] = {}
-        for op in plan.operations:
-            if not isinstance(op, Conv):
-                steps.append({"kind": _cpu.Kind.resize, "values": [op.source, op.target]})
-                continue
-            layer, source = self.layers[op.name], op.source
-            norm = (
-                {}
-                if layer.norm is None
-                else {"norm": layer.norm.data_ptr(), "norm_levels": len(layer.norm)}
-            )
-            if op.pool:
-                assert not op.activate_input
-                assert op.pool == "mean" or not norm
-                source = pooled.setdefault(source.shape, source._replace(number=-1 - len(pooled)))
-                kind = getattr(_cpu.Kind, f"{op.pool}_pool")
-                steps.append({"kind": kind, "values": [op.source, source], **norm})
-                norm = {}
-            steps.append(self._conv_step(op, source, plan.activation) | norm)
-        buffers = plan.buffers | {value: value.number for value in pooled.values()}
-        for step in steps:
-            step["values"] = [(buffers[value], *value.shape) for value in step["values"]]
-        network = _cpu.Network(self.isa, steps, *plan.input_map, len(x))
+    def bind(
+        self, plan: Plan, operands: Operands, parts: list[slice]
+    ) -> tuple[list[list[Action]], int]:
+        stages = [[s for op in ops for s in self._steps(op, operands)] for ops in plan.fused_stages]
+        buffers: dict[Any, int] = dict(plan.buffers)
+        for step in (step for stage in stages for step in stage):
+            for name, value in step.items():
+                if isinstance(value, Value):
+                    buffer = buffers.setdefault(value, len(buffers))
+                    step[name] = buffer, value in plan.lasting, *value.shape
+        chunk = max(part.stop - part.start for part in parts)
+        network = _cpu.Network(self.isa, stages, plan.images, chunk)
 
-        def run() -> None:
-            network.run(x.data_ptr(), labels.data_ptr(), output.data_ptr(), torch.get_num_threads())
+        def run(stage: int, part: slice) -> None:
+            network.run(stage, part.start, part.stop - part.start, torch.get_num_threads())
 
-        run.weights = self.layers  # type: ignore[attr-defined]  # the network holds only addresses
-        return run, network.reserve(torch.get_num_threads())
+        run.operands = operands  # type: ignore[attr-defined]  # the network holds only addresses
+        actions: list[list[Action]] = [
+            [partial(run, stage, part) for part in parts] for stage in range(len(stages))
+        ]
+        return actions, network.reserve(torch.get_num_threads())
 
-    def _conv_step(self, conv: Conv, source: Value, activation: str) -> dict[str, Any]:
-        layer, points = self.layers[conv.name], active_points(conv)
-        return {
+    def _steps(self, op: Operation, operands: Operands) -> list[Step]:
+        if isinstance(op, Conv):
+            return self._conv_steps(op, operands)
+        step = {"kind": getattr(_cpu.Kind, type(op).__name__.lower()), **vars(op)}
+        if isinstance(op, Ingest | Export):
+            tensor = operands.tensors[op.tensor]
+            step |= {"tensor": tensor.data_ptr(), "strides": tensor.stride()}
+        if isinstance(op, Filter):
+            taps = operands.tensors[op.taps]
+            step |= {"taps": taps.data_ptr(), "size": len(taps), "pad": op.pad[0]}
+        return [step]
+
+    def _conv_steps(self, conv: Conv, operands: Operands) -> list[Step]:
+        reading: Step = dict(zip(("source", "appended"), conv.sources, strict=False))
+        if conv.norm:
+            table, index = operands.tensors[conv.norm.table], conv.norm.labels
+            reading |= conv.norm._asdict() | {"rows": len(table), "columns": table.shape[2]}
+            reading["table"] = table.data_ptr()
+            reading["labels"] = operands.tensors[index].data_ptr() if index else 0
+        steps = []
+        if conv.pool:
+            pooled = conv.source._replace(number=-1)  # all pools of one shape share a buffer
+            steps = [reading | {"kind": getattr(_cpu.Kind, f"{conv.pool}_pool"), "target": pooled}]
+            reading = {"source": pooled}
+        points, bias = active_points(conv.kernel, conv.halve), operands.tensors[conv.bias]
+        step = {
+            **vars(conv),
+            **dict(zip(("first_residual", "second_residual"), conv.residuals, strict=False)),
             "kind": _cpu.Kind.conv,
-            "values": [source, conv.target, *conv.residuals],
-            "before": getattr(_cpu.Activation, activation if conv.activate_input else "none"),
-            "after": getattr(_cpu.Activation, activation if conv.activate_output else "none"),
-            "weights": layer.weight.data_ptr(),
-            "bias": layer.bias.data_ptr(),
+            "before": getattr(_cpu.Activation, conv.before or "none"),
+            "after": getattr(_cpu.Activation, conv.after or "none"),
+            "weights": operands.layers[conv].weight.data_ptr() if conv.weight else 0,
+            "bias": bias.data_ptr(),
+            "bias_step": bias.stride(0) * (len(bias) > 1),
             "active": sum(1 << (len(WINOGRAD_G) * row + col) for row in points for col in points),
-            "panel_blocks": self._panel_blocks(conv),
-            "dilation": conv.dilation,
-            "circular": conv.circular,
-            "halve": conv.halve,
-            "emits_statistics": conv.emits_statistics,
+            "panel_blocks": self._panel_blocks(conv.target.channels),
         }
+        return [*steps, step | reading]
 
     def chunk_size(self, plan: Plan) -> int:
-        each = min(CHUNK_FLOPS_A_THREAD / plan.flops, MOST_IMAGES_A_THREAD)
+        stages = ([op.flops for op in ops if isinstance(op, Conv)] for ops in plan.fused_stages)
+        each = min(CHUNK_FLOPS_A_THREAD / max(map(sum, stages)), MOST_IMAGES_A_THREAD)
         return max(1, int(torch.get_num_threads() * (int(each) or each)))
 
     @classmethod

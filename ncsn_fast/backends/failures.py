@@ -1,22 +1,38 @@
 """What happens when a back end fails: another takes over, or the user gets the cause."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Protocol, TypeVar
 
 import torch
 
 from ncsn_fast.backends.choice import Choice, torch_instead
 
+Result = TypeVar("Result")
 
-def after_failure(choice: Choice, error: Exception) -> Choice:
-    """The torch back end in the same precision, if it may and can take over. Otherwise raises."""
-    if is_out_of_memory(error) or context_is_lost(choice.device):
-        raise error
-    cause = f"the {choice.backend!r} back end failed on {choice.device}: {whole_error(error)}"
-    if choice.by_name:
-        raise RuntimeError(cause) from error
-    return torch_instead(choice.device, choice.precision, cause)
+
+class HasChoice(Protocol):
+    choice: Choice
+
+
+def or_on_torch(owner: HasChoice, attempt: Callable[[], Result]) -> Result:
+    """If GPU kernels fail in `attempt`, the owner moves to the torch back end and tries again.
+
+    That needs a working device, and a back end that was not asked for by name.
+    """
+    choice = owner.choice
+    try:
+        return attempt()
+    except Exception as error:
+        is_fatal = is_out_of_memory(error) or context_is_lost(choice.device)
+        if is_fatal or not choice.backend_class.needs_self_test:
+            raise
+        cause = f"the {choice.backend!r} back end failed on {choice.device}: {whole_error(error)}"
+        if choice.by_name:
+            raise RuntimeError(cause) from error
+        owner.choice = torch_instead(choice.device, choice.precision, cause)
+    return attempt()
 
 
 def whole_error(error: BaseException) -> str:

@@ -16,7 +16,7 @@ def takes_fp8(conv: Conv, plan: Plan) -> bool:
 
     A layer with no prologue reads the fp16 residual stream as it is stored.
     """
-    return conv.source.pixels < plan.input.pixels and conv.has_prologue and not conv.halve
+    return conv.source.pixels < plan.values[0].pixels and conv.has_prologue and not conv.halve
 
 
 def round_inputs(x: Tensor) -> Tensor:

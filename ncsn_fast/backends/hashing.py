@@ -20,8 +20,10 @@ class Hasher:
     """Call it for the int64 hashes of tensors on one device, by the kernel or else by torch."""
 
     def __init__(self, tensors: Sequence[Tensor], kernel: HashKernel | None) -> None:
-        word = torch.int16 if any(tensor.itemsize == 2 for tensor in tensors) else torch.int32
+        narrowest = min(tensor.itemsize for tensor in tensors)
+        word = {1: torch.int8, 2: torch.int16}.get(narrowest, torch.int32)
         self.words = [_memory_of(tensor).view(word) for tensor in tensors]
+        self.block_counts = [-(-len(words) // BLOCK_WORDS) for words in self.words]
         self.kernel, self.addresses = kernel, list[int]()
 
     @cached_property

@@ -1,31 +1,22 @@
 """What every back end provides. A back end knows plans and weights, and no network."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ncsn_fast.backends import fp8
 from ncsn_fast.backends.hashing import HashKernel
-from ncsn_fast.compiler.operations import Conv, Plan
-from ncsn_fast.models.norm import norm_table
+from ncsn_fast.backends.program import Action, Layer, Operands, Program, make_program
+from ncsn_fast.compiler.operations import CHANNEL_MULTIPLE, Conv, Plan
+from ncsn_fast.recording.graph import Node, Weight, WeightReader, current_value, evaluate
 
 # Of the stored feature maps. Each precision falls back on the one after it.
 DTYPES = {"fp8": torch.float16, "fp16": torch.float16, "fp32": torch.float32}
-Action = Callable[[], None]
-
-
-@dataclass(frozen=True)
-class Program:
-    """A plan bound to its buffers. `run` reads x and labels, and overwrites output."""
-
-    x: Tensor  # float32 [N, C, H, W]
-    labels: Tensor  # int32 [N], in range
-    output: Tensor  # float32 [N, C, H, W], not yet divided by sigma
-    run: Action
-    working_bytes: int
 
 
 @dataclass(frozen=True)
@@ -54,66 +45,84 @@ class ChainState:
         )
 
 
-@dataclass(frozen=True)
-class Layer:
-    """One convolution's weights, as a back end packed them."""
+class Packing(NamedTuple):
+    """A convolution's weight, and all else that decides how it is packed."""
 
-    weight: Tensor
-    bias: Tensor  # float32; zeros where the convolution has none
-    norm: Tensor | None  # float32 [levels or 1, 3, C]: gamma, alpha, beta
-    scales: Tensor | None = None  # float32 [outputs], for a layer in fp8
-
-    def in_fp8(self) -> "Layer":
-        """The weights stay float32, with values that e4m3 holds exactly."""
-        weight, scales = fp8.round_weights(self.weight)
-        return Layer(weight.float(), self.bias, self.norm, scales)
+    weight: Node
+    halve: bool
+    reads_image: bool
+    in_fp8: bool
 
 
 class Backend(ABC):
+    """It holds copies of what plans derive from the weights. Plans for other shapes share them."""
+
     needs_self_test = False  # whether each new program is first compared with the torch back end
+    exports_float32 = False  # whether its kernels can write no other type of tensor
 
-    def __init__(self, device: torch.device, precision: str) -> None:
+    def __init__(
+        self, device: torch.device, precision: str, read: WeightReader = current_value
+    ) -> None:
         self.device, self.precision, self.dtype = device, precision, DTYPES[precision]
-        self.layers: dict[str, Layer] = {}
+        self.read = read
+        self.held: dict[Packing | Node, list[Tensor]] = {}
 
-    def load(self, plan: Plan, weights: Mapping[str, Tensor]) -> None:
-        """Pack the weights. A later call refills the same memory, which programs point into."""
-        for conv in plan.convs:
-            weight, bias = weights[f"{conv.name}.weight"], weights.get(f"{conv.name}.bias")
-            bias = weight.new_zeros(len(weight)) if bias is None else bias
-            norm = norm_table(weights, conv.norm, conv.source.channels) if conv.norm else None
-            plain = Layer(
-                self._own(weight), self._own(bias), norm if norm is None else self._own(norm)
-            )
-            if self.precision == "fp8" and fp8.takes_fp8(conv, plan):
-                plain = plain.in_fp8()
-            packed = self.pack(conv, plain, is_first=conv is plan.operations[0])
-            held = self.layers.setdefault(conv.name, packed)
-            for name, tensor in vars(packed).items():
-                if held is not packed and tensor is not None:
-                    getattr(held, name).copy_(tensor)
+    def load(self, plan: Plan) -> tuple[dict[Conv, Layer], dict[Node, Tensor]]:
+        """The plan's packed weights and its constants. Those not yet held are made."""
+        for key in self._keys(plan):
+            if key not in self.held:
+                self.held[key] = self._derive(key)
+        layers = {conv: Layer(*self.held[self._packing(conv, plan)]) for conv in plan.convs}
+        return layers, {node: self.held[node][0] for node in plan.tensors if node.is_constant}
 
-    def _own(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to(
-            self.device, torch.float32, copy=True, memory_format=torch.contiguous_format
-        )
+    def reload(self, changed: Collection[Weight]) -> None:
+        """Refill what comes from these weights, in the same memory, which programs point into."""
+        for key, tensors in self.held.items():
+            if not (key.weight if isinstance(key, Packing) else key).weights.isdisjoint(changed):
+                for tensor, new in zip(tensors, self._derive(key), strict=True):
+                    tensor.copy_(new)
+
+    def keep_only(self, plans: Iterable[Plan]) -> None:
+        keys = {key for plan in plans for key in self._keys(plan)}
+        self.held = {key: tensors for key, tensors in self.held.items() if key in keys}
+
+    def _keys(self, plan: Plan) -> list[Packing | Node]:
+        constants = (node for node in plan.tensors if node.is_constant)
+        return [*(self._packing(conv, plan) for conv in plan.convs), *constants]
+
+    def _packing(self, conv: Conv, plan: Plan) -> Packing:
+        assert conv.weight
+        in_fp8 = self.precision == "fp8" and fp8.takes_fp8(conv, plan)
+        return Packing(conv.weight, conv.halve, conv.sources[0] in plan.images_ingested, in_fp8)
+
+    def _derive(self, key: Packing | Node) -> list[Tensor]:
+        own = partial(Tensor.to, copy=True, memory_format=torch.contiguous_format)
+        if isinstance(key, Node):
+            return [own(evaluate(key, self.device, self.read), self.device)]
+        weight = own(evaluate(key.weight, self.device, self.read), self.device, torch.float32)
+        if not key.in_fp8:
+            return [self.pack(key, weight)]
+        rounded, scales = fp8.round_weights(weight)
+        return [self.pack(key, rounded.float()), pad_to(scales, padded(len(scales)))]
 
     def check_plan(self, plan: Plan) -> None:  # noqa: B027
         """Raise ValueError if the plan is past one of this back end's limits."""
 
-    def program(self, plan: Plan, batch: int) -> Program:
-        x = torch.zeros(batch, *plan.input[1:], dtype=torch.float32, device=self.device)
-        labels = x.new_zeros(batch, dtype=torch.int32)
-        output = x.new_zeros(batch, *plan.output[1:])
-        return Program(x, labels, output, *self.bind(plan, x, labels, output))
+    def program(self, plan: Plan, chunk: int) -> Program:
+        """Its fused stages take at most `chunk` images at a time."""
+        operands = Operands.around(plan, *self.load(plan), self.device, self.exports_float32)
+        actions, working_bytes = self.bind(plan, operands, even_parts(plan.images, chunk))
+        return make_program(plan, operands, actions, working_bytes, self.dtype != torch.float32)
 
     @abstractmethod
-    def pack(self, conv: Conv, plain: Layer, is_first: bool) -> Layer:
-        """From float32 weights in torch's layout to this back end's."""
+    def pack(self, packing: Packing, weight: Tensor) -> Tensor:
+        """From a float32 weight in torch's layout to this back end's."""
 
     @abstractmethod
-    def bind(self, plan: Plan, x: Tensor, labels: Tensor, output: Tensor) -> tuple[Action, int]:
-        """The action that runs the plan on these tensors, and the bytes that it holds."""
+    def bind(
+        self, plan: Plan, operands: Operands, parts: list[slice]
+    ) -> tuple[list[list[Action]], int]:
+        """Each fused stage's actions, which take these parts in turn, and the bytes they hold."""
 
     @abstractmethod
     def chunk_size(self, plan: Plan) -> int:
@@ -137,6 +146,16 @@ class Backend(ABC):
 def precisions_from(precision: str) -> list[str]:
     """This precision, then those to try when a value leaves its range."""
     return list(DTYPES)[list(DTYPES).index(precision) :]
+
+
+def even_parts(count: int, most: int) -> list[slice]:
+    """As few parts as may be, in two sizes at most."""
+    parts = -(-count // most)
+    return [slice(count * k // parts, count * (k + 1) // parts) for k in range(parts)]
+
+
+def padded(channels: int) -> int:
+    return round_up(channels, CHANNEL_MULTIPLE)
 
 
 def round_up(count: int, multiple: int) -> int:

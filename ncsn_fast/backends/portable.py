@@ -1,17 +1,36 @@
 """The `torch` back end: the executable definition of each operation, and the portable path."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ncsn_fast.backends import fp8, philox
-from ncsn_fast.backends.interface import Action, Backend, ChainState, Layer
-from ncsn_fast.compiler.operations import POOL_SIZE, Conv, Plan, Resize
-from ncsn_fast.models.blocks import make_activation
-from ncsn_fast.models.norm import instance_norm_plus
+from ncsn_fast.backends.interface import Backend, ChainState, Packing
+from ncsn_fast.backends.program import Action, Layer, Operands
+from ncsn_fast.compiler.operations import (
+    INSTANCE_EPSILON,
+    LEAKY_SLOPE,
+    POOL_SIZE,
+    Conv,
+    Export,
+    Filter,
+    Fused,
+    Ingest,
+    Operation,
+    Plan,
+    Resize,
+)
+from ncsn_fast.recording.fir import upfirdn2d
 
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "elu": F.elu,
+    "relu": F.relu,
+    "lrelu": partial(F.leaky_relu, negative_slope=LEAKY_SLOPE),
+    "swish": F.silu,
+}
 CHUNK_ELEMENTS = {"cpu": 2**20}  # of the largest feature map; a CPU wants it to stay in the cache
 GPU_CHUNK_ELEMENTS = 2**25
 
@@ -34,11 +53,31 @@ def convolve(
     )
 
 
-def run_prologue(conv: Conv, layer: Layer, activation: str, x: Tensor, labels: Tensor) -> Tensor:
-    if layer.norm is not None:
-        x = instance_norm_plus(x, layer.norm[labels] if len(layer.norm) > 1 else layer.norm)
-    if conv.activate_input:
-        x = make_activation(activation)(x)
+def normalise(x: Tensor, rows: Tensor, groups: int, epsilon: float) -> Tensor:
+    """x [N, C, H, W] in float32, with rows [N or 1, 3, C or more] of a norm's table."""
+    gain, mean_gain, shift = rows[..., : x.shape[1]].unbind(1)
+    x = x.float()
+    means = x.mean((2, 3))
+    centred = x - _group_means(means, groups)[..., None, None]
+    scale = gain * torch.rsqrt(_group_means(centred.square().mean((2, 3)), groups) + epsilon)
+    if groups == x.shape[1] > 1:
+        spread, centre = torch.var_mean(means, dim=1, keepdim=True)
+        shift = shift + mean_gain * (means - centre) * torch.rsqrt(spread + INSTANCE_EPSILON)
+    return torch.addcmul(shift[..., None, None], centred, scale[..., None, None])
+
+
+def _group_means(values: Tensor, groups: int) -> Tensor:
+    """For each channel of [N, C], the mean over its group."""
+    grouped = values.unflatten(1, (groups, -1))
+    return values if grouped.shape[2] == 1 else grouped.mean(2, True).expand_as(grouped).flatten(1)
+
+
+def run_prologue(conv: Conv, x: Tensor, rows: Tensor | None) -> Tensor:
+    """`rows` are each image's own of the norm's table."""
+    if conv.norm and rows is not None:
+        x = normalise(x, rows, conv.norm.groups, conv.norm.epsilon)
+    if conv.before:
+        x = ACTIVATIONS[conv.before](x)
     if conv.pool:
         pool = F.max_pool2d if conv.pool == "max" else F.avg_pool2d
         x = pool(x, POOL_SIZE, 1, POOL_SIZE // 2)
@@ -47,14 +86,27 @@ def run_prologue(conv: Conv, layer: Layer, activation: str, x: Tensor, labels: T
 
 def run_conv(
     conv: Conv,
-    layer: Layer,
-    activation: str,
+    layer: Layer | None,
+    bias: Tensor,
     x: Tensor,
     residuals: list[Tensor],
     *,
     search: bool = False,
 ) -> Tensor:
-    """All that follows the prologue."""
+    """All that follows the prologue. `bias` is [N or 1, outputs or more]."""
+    outputs = conv.target.channels
+    y = x.to(torch.float32, copy=True) if layer is None else _products(conv, layer, x, search)
+    for term in (bias[:, :outputs, None, None], *residuals):
+        y += term
+    if conv.scale != 1:
+        y *= conv.scale
+    if conv.after:
+        # 0 * y keeps an overflow to -inf from vanishing into the activation.
+        y = torch.add(ACTIVATIONS[conv.after](y), y, alpha=0)
+    return y
+
+
+def _products(conv: Conv, layer: Layer, x: Tensor, search: bool) -> Tensor:
     if layer.scales is not None:
         x = fp8.round_inputs(x)
     x, padding = x.to(layer.weight.dtype), conv.dilation * (conv.kernel // 2)
@@ -62,51 +114,58 @@ def run_conv(
         x, padding = F.pad(x, [padding] * 4, mode="circular"), 0
     y = convolve(x, layer.weight, padding, conv.dilation, search=search).float()
     if layer.scales is not None:
-        y *= layer.scales[:, None, None]
-    if conv.halve:
-        y = F.avg_pool2d(y, 2)
-    for term in (layer.bias[:, None, None], *residuals):
-        y += term
-    if conv.activate_output:
-        # 0 * y keeps an overflow to -inf from vanishing into the activation.
-        y = torch.add(make_activation(activation)(y), y, alpha=0)
-    return y
-
-
-def run_resize(resize: Resize, x: Tensor) -> Tensor:
-    return F.interpolate(x, resize.target[2:], mode="bilinear", align_corners=True)
+        y *= layer.scales[: y.shape[1], None, None]
+    return F.avg_pool2d(y, 2) if conv.halve else y
 
 
 class TorchBackend(Backend):
     search = True  # whether cuDNN times its algorithms, which pays only over many steps
 
-    def pack(self, conv: Conv, plain: Layer, is_first: bool) -> Layer:
-        # The noise at the lowest sigma is only 20 fp16 steps of a pixel, so the input stays fp32.
+    def pack(self, packing: Packing, weight: Tensor) -> Tensor:
+        # The noise at the lowest sigma is only 20 fp16 steps of a pixel, so the image stays fp32.
         # Sums of fp8 products, before their scales, would overflow fp16.
-        dtype = torch.float32 if is_first or plain.scales is not None else self.dtype
-        weight = plain.weight.to(dtype, memory_format=torch.channels_last)
-        return replace(plain, weight=weight)
+        dtype = torch.float32 if packing.reads_image or packing.in_fp8 else self.dtype
+        return weight.to(dtype, memory_format=torch.channels_last)
 
-    def bind(self, plan: Plan, x: Tensor, labels: Tensor, output: Tensor) -> tuple[Action, int]:
-        def run() -> None:
-            image = plan.input_map(x)
-            at = plan.buffers  # a value is freed when the next one takes its buffer's number
-            held = {at[plan.input]: image.contiguous(memory_format=torch.channels_last)}
-            for op in plan.operations:
-                source = held[at[op.source]]
-                if isinstance(op, Resize):
-                    held[at[op.target]] = run_resize(op, source)
+    def bind(
+        self, plan: Plan, operands: Operands, parts: list[slice]
+    ) -> tuple[list[list[Action]], int]:
+        lasting: list[dict[int, Tensor]] = [{} for _ in parts]
+        in_fp32 = {*plan.images_ingested, *plan.only_exported}
+
+        def run(stage: Fused, part: slice, kept: dict[int, Tensor]) -> None:
+            held = dict(kept)  # a value is freed when the next one takes its buffer's number
+            for op in stage:
+                result = self._result(op, [held[plan.buffers[v]] for v in op.reads], operands, part)
+                if isinstance(op, Export):
+                    operands.tensors[op.tensor][part].copy_(result)
                     continue
-                layer = self.layers[op.name]
-                prepared = run_prologue(op, layer, plan.activation, source, labels)
-                residuals = [held[at[residual]] for residual in op.residuals]
-                result = run_conv(
-                    op, layer, plan.activation, prepared, residuals, search=self.search
-                )
-                held[at[op.target]] = result.to(self.dtype)
-            output.copy_(held[at[plan.output]])
+                result = result if op.target in in_fp32 else result.to(self.dtype)
+                held[plan.buffers[op.target]] = result
+                if op.target in plan.lasting:
+                    kept[plan.buffers[op.target]] = result
 
-        return run, 0
+        pairs = list(zip(parts, lasting, strict=True))
+        return [[partial(run, stage, *pair) for pair in pairs] for stage in plan.fused_stages], 0
+
+    def _result(self, op: Operation, read: list[Tensor], operands: Operands, part: slice) -> Tensor:
+        tensors = operands.tensors
+        if isinstance(op, Export):
+            return read[0]
+        if isinstance(op, Ingest):
+            mapped = (tensors[op.tensor][part] - op.centre) * op.scale
+            return mapped.contiguous(memory_format=torch.channels_last)
+        if isinstance(op, Resize):
+            return F.interpolate(read[0], op.target[2:], mode="bilinear", align_corners=True)
+        if isinstance(op, Filter):
+            return upfirdn2d(read[0].float(), tensors[op.taps], op.up, op.down, op.pad)
+        sources, residuals = read[: len(op.sources)], read[len(op.sources) :]
+        rows = tensors[op.norm.table] if op.norm else None
+        if op.norm and op.norm.labels and rows is not None:
+            rows = rows[tensors[op.norm.labels][part]]
+        x = run_prologue(op, torch.cat(sources, 1) if len(sources) > 1 else sources[0], rows)
+        layer, bias = operands.layers.get(op), operands.bias(op, part)
+        return run_conv(op, layer, bias, x, residuals, search=self.search)
 
     def chunk_size(self, plan: Plan) -> int:
         budget = CHUNK_ELEMENTS.get(self.device.type, GPU_CHUNK_ELEMENTS)

@@ -1,23 +1,25 @@
 """Compares a new program with the torch back end, on its own device, before its first use."""
 
 import math
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable
+from functools import cache
 from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from ncsn_fast.backends.interface import Action, Backend, ChainState, Program
+from ncsn_fast.backends.interface import Backend, ChainState
 from ncsn_fast.backends.portable import TorchBackend
+from ncsn_fast.backends.program import Action, Program
 from ncsn_fast.compiler.operations import Plan
+from ncsn_fast.recording.graph import Node, Weight
 
-# The batch repeats this many random images, so a short reference run covers all of it.
-DISTINCT_IMAGES = 3
 # A relative L2 error up to this passes at once. A larger one must be explained by rounding.
 SMALL_ERROR = {"fp32": 1e-4, "fp16": 5e-3, "fp8": 5e-3}
 ROUNDING_FACTOR = 3  # how many times torch's own error in the same precision is still rounding
 ROUNDING_DRAWS = 8
-JITTER = 1e-6  # added to the input, so that each draw rounds differently
+JITTER = 2e-6  # of the input's deviation; it is added so that each draw rounds differently
 UPDATE_TOLERANCE = 1e-3  # absolute, where each term of the update is of about unit size
 STATE_ROUNDING = 1e-6  # relative, for data whose values are far above 1
 
@@ -40,16 +42,13 @@ class WrongResult(RuntimeError):
     """The device computed something other than what the torch back end defines."""
 
 
-def build_and_test(
-    make: Callable[[Backend], Tested], backend: Backend, plan: Plan, weights: Mapping[str, Tensor]
-) -> Tested:
-    """What `make` builds on a back end that holds these weights, once it has passed the test."""
+def build_and_test(make: Callable[[Backend], Tested], backend: Backend, plan: Plan) -> Tested:
+    """What `make` builds on this back end, once it has passed the test."""
     built = make(backend)
-    if not _check_step(built, backend, plan, weights):
+    if not _check_step(built, backend, plan):
         # These weights overflow the precision, so the same kernels are tested on milder ones.
-        twin, weights = type(backend)(backend.device, backend.precision), _mild_weights(weights)
-        twin.load(plan, weights)
-        if not _check_step(make(twin), twin, plan, weights):
+        twin = type(backend)(backend.device, backend.precision, cache(_mild_weight))
+        if not _check_step(make(twin), twin, plan):
             raise WrongResult("the torch back end gives no finite result to compare with")
     return built
 
@@ -69,46 +68,32 @@ def image_errors(found: Tensor, expected: Tensor) -> Tensor:
     return (found - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
 
 
-def _check_step(
-    built: Captured, backend: Backend, plan: Plan, weights: Mapping[str, Tensor]
-) -> bool:
+def _check_step(built: Captured, backend: Backend, plan: Plan) -> bool:
     """Raise WrongResult if a replay is wrong. Returns False if an overflow leaves that open."""
     program, state, device = built.program, built.state, backend.device
     generator = torch.Generator(device).manual_seed(0)
-    count = min(len(program.x), DISTINCT_IMAGES)
-    images = torch.empty_like(program.x[:count]).uniform_(-1, 1, generator=generator)
-    centre, scale = plan.input_map
-    x = centre + images / scale
-    levels = max(len(layer.norm) for layer in backend.layers.values() if layer.norm is not None)
-    labels = torch.full((count,), levels - 1, device=device)
-    if state is None:  # a chain has one label for all of its images
-        labels = (labels + torch.arange(count, device=device)) % levels
-    exact = _reference(device, "fp32", plan, weights, labels)(x)
+    inputs = [_random_input(node, plan, generator, device) for node in plan.inputs]
+    label = int(inputs[1].max()) if state else 0
+    if state is not None:  # a chain has one label for all of its images
+        inputs[1].fill_(label)
+    reference = _reference(backend, "fp32", plan)
+    exact = _evaluate(reference, reference.run, inputs, plan.images)
     size = exact.square().mean().sqrt().item()
     if not 0 < size < math.inf:
         return False
+    if state is not None:
+        _fill_update(state, label, drift=1 / size, generator=generator)
 
-    copies = torch.arange(len(program.x), device=device) % count
-    if state is None:
-        program.labels.copy_(labels[copies])
-    else:
-        _fill_update(state, label=levels - 1, drift=1 / size, generator=generator)
-
-    def run() -> Tensor:
-        program.x.copy_(x[copies])
-        program.output.fill_(math.nan)
-        built.replay()
-        return program.output.clone()
-
-    found = run()
-    error = image_errors(found, exact[copies]).max().item()
-    small = SMALL_ERROR[backend.precision]
+    found = _evaluate(program, built.replay, inputs, plan.images)
+    error = image_errors(found, exact).max().item()
+    is_half = any(node.dtype.itemsize == 2 for node in plan.tensors)
+    small = SMALL_ERROR["fp16" if is_half else backend.precision]
     if not error <= small:  # true for NaN
-        rounded = _reference(device, backend.precision, plan, weights, labels)
+        rounded = _reference(backend, backend.precision, plan)
         for _ in range(ROUNDING_DRAWS):
-            jitter = torch.empty_like(x).normal_(std=JITTER / scale, generator=generator)
-            rounding = image_errors(rounded(x + jitter), exact).max().item()
-            if not math.isfinite(rounding):
+            jittered = [_jittered(x, generator) for x in inputs]
+            result = _evaluate(rounded, rounded.run, jittered, plan.images)
+            if not math.isfinite(rounding := image_errors(result, exact).max().item()):
                 return False
             if error <= small + ROUNDING_FACTOR * rounding:
                 break
@@ -117,29 +102,50 @@ def _check_step(
                 f"the network's output is {error:.2%} off, where the torch back end in "
                 f"{backend.precision} is {rounding:.2%} off"
             )
-    if device.type == "cuda" and not torch.equal(run(), found):  # the interpreter has no races
+    has_races = device.type == "cuda"  # the interpreter has none
+    if has_races and not torch.equal(_evaluate(program, built.replay, inputs, plan.images), found):
         raise WrongResult("the network's output changes from run to run")
     if state is not None:
-        _check_update(state, x[copies], found)
+        _check_update(state, inputs[0], program.outputs[0])
     return True
 
 
-def _reference(
-    device: torch.device, precision: str, plan: Plan, weights: Mapping[str, Tensor], labels: Tensor
-) -> Callable[[Tensor], Tensor]:
-    """The network on the torch back end, as a function of x."""
-    backend = TorchBackend(device, precision)
+def _random_input(
+    node: Node, plan: Plan, generator: torch.Generator, device: torch.device
+) -> Tensor:
+    """An image fills its range, and labels go through their levels from the last on."""
+    blank = torch.empty(node.shape, dtype=node.dtype, device=device)
+    if not (node.dtype.is_floating_point or node.dtype.is_complex):
+        levels = plan.index_limits.get(node, 1 if node.dtype != torch.bool else 2)
+        numbers = (torch.arange(blank.numel(), device=device) - 1) % levels
+        return blank.copy_(numbers.view(node.shape))
+    # Any other number, such as a sigma or a time, is likeliest to be valid near one half.
+    ingests = (op for op in plan.images_ingested.values() if op.tensor is node)
+    centre, reach = next(((op.centre, 1 / abs(op.scale)) for op in ingests), (0.5, 0.25))
+    return blank.uniform_(centre - reach, centre + reach, generator=generator)
+
+
+def _jittered(x: Tensor, generator: torch.Generator) -> Tensor:
+    if x.ndim < 3 or not (x.is_floating_point() or x.is_complex()):
+        return x
+    steps = max(JITTER, torch.finfo(x.dtype).eps)
+    return x + steps * x.std() * torch.empty_like(x).normal_(generator=generator)
+
+
+def _reference(like: Backend, precision: str, plan: Plan) -> Program:
+    backend = TorchBackend(like.device, precision, like.read)
     backend.search = False
-    backend.load(plan, weights)
-    program = backend.program(plan, len(labels))
-    program.labels.copy_(labels)
+    return backend.program(plan, backend.chunk_size(plan))
 
-    def evaluate(x: Tensor) -> Tensor:
-        program.x.copy_(x)
-        program.run()
-        return program.output
 
-    return evaluate
+def _evaluate(program: Program, run: Action, inputs: list[Tensor], images: int) -> Tensor:
+    """All outputs side by side, with a row for each image if they all have one."""
+    for target, value in zip(program.inputs, inputs, strict=True):
+        target.copy_(value)
+    run()
+    real = [torch.view_as_real(y) if y.is_complex() else y for y in program.outputs]
+    rows = images if all(y.shape[:1] == (images,) for y in real) else 1
+    return torch.cat([y.reshape(rows, -1).float() for y in real], 1)
 
 
 def _fill_update(state: ChainState, label: int, drift: float, generator: torch.Generator) -> None:
@@ -162,10 +168,10 @@ def _check_update(state: ChainState, before: Tensor, score: Tensor) -> None:
         raise WrongResult(f"the Langevin update is off by up to {error:.3g}")
 
 
-def _mild_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Random weights of the same shapes, which keep the activations near unit size."""
-    generator, mild = torch.Generator().manual_seed(0), {}
-    for name, weight in weights.items():
-        z = torch.randn(weight.shape, generator=generator, dtype=torch.float32, device="cpu")
-        mild[name] = 0.5 * z / math.sqrt(z[0].numel()) if z.ndim == 4 else 0.5 + 0.1 * z
-    return mild
+def _mild_weight(weight: Weight) -> Tensor:
+    """A random parameter of the same shape, which keeps the activations near unit size."""
+    if not isinstance(weight.tensor, torch.nn.Parameter) or not weight.dtype.is_floating_point:
+        return weight.tensor
+    generator = torch.Generator().manual_seed(zlib.crc32(weight.name.encode()))
+    z = torch.randn(weight.shape, generator=generator, dtype=torch.float32, device="cpu")
+    return (0.5 * z / math.sqrt(z[0].numel()) if z.ndim > 1 else 0.5 + 0.1 * z).to(weight.dtype)

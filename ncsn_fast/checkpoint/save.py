@@ -10,7 +10,8 @@ from ncsn_fast.checkpoint.infer import Description, apply_config, apply_publishe
 from ncsn_fast.checkpoint.native import is_safetensors, read_safetensors, write_native
 from ncsn_fast.checkpoint.official import write_official
 from ncsn_fast.models.architecture import Architecture
-from ncsn_fast.models.live import read_architecture, unwrap
+from ncsn_fast.models.equivalence import read_architecture
+from ncsn_fast.models.live import unwrap
 from ncsn_fast.models.model import ScoreNetwork
 from ncsn_fast.models.settings import as_ladder
 
@@ -47,6 +48,6 @@ def describe_module(module: nn.Module, architecture: Architecture) -> Descriptio
     config, name = getattr(module, "config", None), "the module's config"
     if is_config(config):
         apply_config(description, read_config(config, name), name)
-        description.architecture = architecture  # the probe has seen what the module really does
+        description.architecture = architecture  # the module's attributes outrank its config
     apply_published(description)
     return description

@@ -30,15 +30,16 @@ def info(precision: str | None, backend: str | None, device: str | None, **optio
     ncsn-fast info fashion
     """
     from ncsn_fast.backends.choice import choose, resolve_device
-    from ncsn_fast.compiler.fuse import make_plan
-    from ncsn_fast.models.live import read_architecture
+    from ncsn_fast.compiler.summary import listing
+    from ncsn_fast.models.score_graph import score_plan
 
     model = take_model(options)
     click.echo(
         f"{model}\n\nback end: {choose(resolve_device(device, backend), backend, precision)}"
     )
     height, width = model.sampling.shape[1:] if model.sampling.shape else (STAND_IN_SIDE,) * 2
-    click.echo(f"\nplan at {height}x{width}:\n{make_plan(read_architecture(model), height, width)}")
+    plan = score_plan(model, (1, model.begin_conv.in_channels, height, width))
+    click.echo(f"\nplan at {height}x{width}:\n{listing(plan)}")
 
 
 @click.command()

@@ -1,1 +1,1 @@
-"""The network as a short list of fused operations over numbered buffers."""
+"""From a recorded graph to a plan: fused operations, with plain PyTorch between them."""

@@ -1,132 +1,254 @@
-"""Fold the traced graph into fused operations for one image size."""
+"""Covers a graph with fused operations, working back from its outputs."""
 
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import fx, nn
+import torch
 
-from ncsn_fast.compiler.operations import POOL_SIZE, Conv, Operation, Plan, Resize, Value
-from ncsn_fast.compiler.trace import trace
-from ncsn_fast.models.architecture import Architecture
-from ncsn_fast.models.blocks import ResizeLike
-from ncsn_fast.models.norm import ConditionalInstanceNormPlus, InstanceNormPlus
+from ncsn_fast.compiler import patterns
+from ncsn_fast.compiler.norms import FoundNorm, NormFinder
+from ncsn_fast.compiler.operations import (
+    CHANNEL_MULTIPLE,
+    Conv,
+    Export,
+    Filter,
+    Ingest,
+    Norm,
+    Operation,
+    Resize,
+    Value,
+)
+from ncsn_fast.compiler.sums import as_sum
+from ncsn_fast.compiler.vectors import Factor, Vectors
+from ncsn_fast.recording.graph import Node, call, converted, ordered
+from ncsn_fast.recording.shapes import aten
+
+MOST_RESIDUALS = 2
+MOST_TERMS_TO_TRY = 6
 
 
-@dataclass(frozen=True)
-class Prologue:
-    """A stored value, and what the next convolution is to do to it first."""
+class Summands(NamedTuple):
+    """A node as `bias` plus each map times its factor."""
 
-    source: Value
-    norm: str | None = None
-    activate_input: bool = False
-    pool: str | None = None
-
-
-# What a node stands for: a stored value, work waiting for a convolution, a convolution that can
-# still take more into its epilogue, or a sum waiting to become one's residuals.
-Pending = Value | Prologue | Conv | list[Value]
-
-
-@lru_cache(maxsize=64)
-def make_plan(architecture: Architecture, height: int, width: int) -> Plan:
-    architecture.check_shape((architecture.channels, height, width))
-    operations = Fuser(*trace(architecture)).run(Value(0, architecture.channels, height, width))
-    normalised = {op.source for op in operations if isinstance(op, Conv) and op.norm}
-    operations = [
-        replace(op, emits_statistics=op.target in normalised) if isinstance(op, Conv) else op
-        for op in operations
-    ]
-    return Plan(tuple(operations), architecture.activation, architecture.input_map)
+    maps: list[tuple[Node, float]]
+    bias: Factor = 0
 
 
 class Fuser:
-    def __init__(self, network: nn.Module, graph: fx.Graph) -> None:
-        self.layers = dict(network.named_modules())
-        self.graph = graph
-        self.pending: dict[Any, Pending] = {}
-        self.operations: list[Operation] = []
-        self.numbers = count(1)
-        self.open_conv: fx.Node | None = None  # the one node that stands for an unstored Conv
+    """A node that one fused operation alone reads may vanish inside that operation."""
 
-    def run(self, image: Value) -> list[Operation]:
-        for node in self.graph.nodes:
-            if node.op == "placeholder":
-                self.pending[node] = image
-            elif node.op == "output":
-                self.store(node.args[0])
-            else:
-                is_layer = node.op == "call_module"
-                self.pending[node] = self.layer(node) if is_layer else self.add(*node.args)
-                if isinstance(self.pending[node], Conv):
-                    self.open_conv = node
-                if len(node.users) > 1:
-                    self.store(node)
-        return self.operations
+    def __init__(self, outputs: Sequence[Node], images: int, device: torch.device) -> None:
+        self.outputs, self.images, self.device = outputs, images, device
+        self.nodes = [node for node in ordered(outputs) if not node.is_constant]
+        self.uses = Counter([*outputs, *(source for node in self.nodes for source in node.inputs)])
+        self.vectors = Vectors(images, device)
+        self.norms = NormFinder(self.vectors)
+        # Only what follows a convolution is fused. The image itself must not be rounded to fp16.
+        self.features: set[Node] = set()
+        for node in self.nodes:
+            self.norms.follow(node)
+            if self._convolution(node) or not self.features.isdisjoint(node.inputs):
+                self.features.add(node)
+        self.values: dict[Node, Value] = {}  # the nodes that fused operations read or write
+        self.as_tensors: set[Node] = set()  # those that are read as ordinary tensors
+        self.normalised: set[Value] = set()
+        self.numbers = count()
 
-    def store(self, node: Any) -> Value:
-        pending = self.pending[node]
-        if isinstance(pending, Conv):
-            self.operations.append(pending)
-            pending = self.pending[node] = pending.target
-        assert isinstance(pending, Value), f"no fused form for {node}"
-        return pending
+    def run(self) -> list[Operation]:
+        """In an order in which they can run. PyTorch is left to compute the tensors between."""
+        self._want(*self.outputs)
+        backwards: list[Operation] = []
+        for node in reversed(self.nodes):
+            if node not in self.values and node not in self.as_tensors:
+                continue
+            operation = self._fuse(node) if self._is_feature_map(node) else None
+            is_fused = operation is not None
+            if is_fused and node in self.as_tensors:
+                backwards.append(Export(self.values[node], node))
+            if node in self.values:
+                operation = operation or self._ingest(node)
+                backwards += self._with_statistics(operation)
+                self._want(*operation.operands)
+            if node in self.as_tensors and not is_fused:
+                self._want(*node.inputs)
+        return backwards[::-1]
 
-    def add(self, left: Any, right: Any) -> Pending:
-        earlier = self.pending[left]
-        terms = earlier if isinstance(earlier, list) else [self.store(left)]
-        conv = self.pending[right]
-        if isinstance(conv, Conv):
-            return replace(conv, residuals=(*conv.residuals, *terms))
-        return [*terms, self.store(right)]
+    def _want(self, *nodes: Node) -> None:
+        """These are read as tensors. One that fusing has made is computed from the graph's own."""
+        made = ordered((node for node in nodes if node not in self.uses), self.uses)
+        self.as_tensors.update(nodes, *(node.inputs for node in made))
 
-    def layer(self, node: fx.Node) -> Pending:
-        name, argument = str(node.target), node.args[0]
-        layer, pending = self.layers[name], self.pending[argument]
-        if isinstance(layer, nn.Conv2d):
-            if self.open_conv is not None:
-                self.store(self.open_conv)  # keeps the network's own order
-            return self.conv(name, layer, self.prologue(argument))
-        if isinstance(layer, InstanceNormPlus | ConditionalInstanceNormPlus):
-            return Prologue(self.store(argument), norm=name)
-        if isinstance(layer, ResizeLike):
-            return self.resize(name, self.store(argument), self.store(node.args[1]))
-        if isinstance(layer, nn.AvgPool2d | nn.MaxPool2d):
-            if layer.kernel_size == POOL_SIZE:
-                pool = "max" if isinstance(layer, nn.MaxPool2d) else "mean"
-                return replace(self.prologue(argument), pool=pool)
-            assert isinstance(pending, Conv)
-            target = pending.target
-            halved = target._replace(height=target.height // 2, width=target.width // 2)
-            return replace(pending, halve=True, target=halved)
-        if not isinstance(layer, nn.ELU | nn.ReLU | nn.LeakyReLU | nn.SiLU):
-            raise NotImplementedError(
-                f"{name} is a {type(layer).__name__}, which has no fused form"
+    def _value(self, node: Node) -> Value:
+        if node not in self.values:
+            self.values[node] = Value(next(self.numbers), *node.shape[1:])
+        return self.values[node]
+
+    def _is_feature_map(self, node: Node) -> bool:
+        return node in self.features and patterns.is_map(node) and node.shape[0] == self.images
+
+    def _is_private(self, node: Node) -> bool:
+        """Whether its one reader may compute it."""
+        return self.uses[node] == 1 and self._is_feature_map(node)
+
+    def _convolution(self, node: Node) -> patterns.Convolution | None:
+        return patterns.as_convolution(node) if node.shape[:1] == (self.images,) else None
+
+    def _ingest(self, node: Node) -> Ingest:
+        """Takes in the `2x - 1` that precedes a first layer."""
+        target, centre, scale = self.values[node], 0.0, 1.0
+        is_image = node not in self.features
+        while is_image and (total := as_sum(node)) and len(total.terms) == 1:
+            ((node, factor),) = total.terms
+            centre, scale = (centre - total.offset) / factor, scale * factor
+        return Ingest(converted(node, torch.float32), target, centre + 0.0, scale, is_image)
+
+    def _with_statistics(self, operation: Any) -> list[Operation]:
+        """Last first. Only a `Conv` gathers statistics, so one follows any other with them."""
+        target = operation.target
+        if target not in self.normalised:
+            return [operation]
+        if isinstance(operation, Conv):
+            return [replace(operation, emits_statistics=True)]
+        plain = target._replace(number=next(self.numbers))
+        gather = Conv((plain,), target, None, self._bias(0, target), emits_statistics=True)
+        return [gather, replace(operation, target=plain)]
+
+    def _fuse(self, node: Node) -> Operation | None:
+        """A pass with no convolution pays only for a norm, or for a later fused operation."""
+        after, total = None, node
+        if patterns.activation_of(node) and self._is_private(node.args[0]):
+            after, total = patterns.activation_of(node), node.args[0]
+        summands = self._summands(total)
+        first = summands.maps[0][0]
+        if (first is node or self._is_private(first)) and self._anchor(first):
+            return self._conv(node, summands, after)
+        if node not in self.values and not self._norm(node):
+            return None
+        if first is not total and all(factor == summands.maps[0][1] for _, factor in summands.maps):
+            return self._conv(node, summands, after, sources=(self._value(first),))
+        if prologue := self._prologue(node, may_pool=False, is_stored=True):
+            return self._conv(node, Summands([(node, 1.0)]), None, **prologue)
+        resampling = patterns.as_resampling(node, self.device)
+        source = resampling.source if resampling else node.inputs[0]
+        if self._is_feature_map(source) and (resampling or patterns.is_bilinear(node)):
+            read, written = self._value(source), self._value(node)
+            return Filter(read, written, *resampling[1:]) if resampling else Resize(read, written)
+        return None
+
+    def _anchor(self, node: Node) -> patterns.Convolution | None:
+        """The convolution that the node is, with or without a 2x2 mean after it."""
+        if patterns.is_halving(node) and self._is_private(node.args[0]):
+            convolution = self._convolution(node.args[0])
+            return convolution if convolution and convolution.dilation == 1 else None
+        return self._convolution(node)
+
+    def _summands(self, node: Node) -> Summands:
+        """The longest sum that one operation can take. Its convolution, if any, comes first."""
+        best = found = Summands([(node, 1.0)])
+        closed: set[Node] = set()
+        while len(found.maps) <= MOST_TERMS_TO_TRY:
+            position = next((k for k, (n, _) in enumerate(found.maps) if n not in closed), None)
+            if position is None:
+                break
+            part = found.maps[position][0]
+            opened = (
+                self._opened(found, position) if part is node or self._is_private(part) else None
             )
-        # An activation that several layers read is stored; the rest wait for their reader.
-        if len(node.users) > 1:
-            assert isinstance(pending, Conv)
-            return replace(pending, activate_output=True)
-        return replace(self.prologue(argument), activate_input=True)
+            if opened is None:
+                closed.add(part)
+                continue
+            found = opened
+            maps = sorted(found.maps, key=self._rank, reverse=True)
+            factors = {factor for _, factor in maps[self._rank(maps[0])[0] :]}
+            if len(maps) <= 1 + MOST_RESIDUALS and len(factors) <= 1 and 0 not in factors:
+                best = Summands(maps, found.bias)
+        return best
 
-    def prologue(self, node: Any) -> Prologue:
-        pending = self.pending[node]
-        return pending if isinstance(pending, Prologue) else Prologue(self.store(node))
+    def _rank(self, term: tuple[Node, float]) -> tuple[bool, int]:
+        return self._is_private(term[0]) and bool(self._anchor(term[0])), term[0].depth
 
-    def conv(self, name: str, layer: nn.Conv2d, prologue: Prologue) -> Conv:
+    def _opened(self, summands: Summands, position: int) -> Summands | None:
+        """With one map replaced by its own terms, if it is a sum of maps and vectors."""
+        (node, outer), maps = summands.maps[position], list(summands.maps)
+        total = None if self._norm(node) else as_sum(node)
+        if total is None:
+            return None
+        del maps[position]
+        bias = self.vectors.plus(summands.bias, outer * total.offset)
+        for term, factor in total.terms:
+            if term.shape == node.shape and self._is_feature_map(term):
+                maps.append((term, outer * factor))
+            elif vector := self.vectors.of(term, 4, node.shape[1]):
+                bias = self.vectors.plus(bias, self.vectors.times(vector, outer * factor))
+            else:
+                return None
+        return Summands(maps, bias) if len(maps) >= len(summands.maps) else None
+
+    def _conv(self, node: Node, summands: Summands, after: str | None, **fields: Any) -> Conv:
+        """`fields` give the prologue of an operation with no weight."""
+        ((first, factor), *residuals), bias, weight = *summands, None
+        scale = residuals[0][1] if residuals else factor if fields else 1.0
+        if not fields and (convolution := self._anchor(first)):
+            weight = convolution.weight
+            if factor != scale:
+                weight = call(aten.mul.Tensor, weight, factor / scale)
+            if convolution.bias and (own := self.vectors.of(convolution.bias, 2, node.shape[1])):
+                bias = self.vectors.plus(bias, self.vectors.times(own, factor))
+            fields = self._prologue(convolution.source) or {}
+            fields = fields or {"sources": (self._value(convolution.source),)}
+            fields |= {"dilation": convolution.dilation, "circular": convolution.circular}
+            fields["halve"] = patterns.is_halving(first)
+        target = self._value(node)
         return Conv(
-            name=name,
-            target=prologue.source._replace(number=next(self.numbers), channels=layer.out_channels),
-            kernel=layer.kernel_size[0],
-            dilation=layer.dilation[0],
-            circular=layer.padding_mode == "circular",
-            **vars(prologue),
+            target=target,
+            weight=weight,
+            bias=self._bias(self.vectors.times(bias, 1 / scale), target),
+            residuals=tuple(self._value(residual) for residual, _ in residuals),
+            scale=scale,
+            after=after,
+            **fields,
         )
 
-    def resize(self, name: str, source: Value, like: Value) -> Value:
-        if source[2:] == like[2:]:
-            return source
-        target = like._replace(number=next(self.numbers), channels=source.channels)
-        self.operations.append(Resize(name, source, target))
-        return target
+    def _bias(self, bias: Factor, target: Value) -> Node:
+        return _padded(self.vectors.rows_of(self.vectors.as_vector(bias, target.channels)))
+
+    def _norm(self, node: Node) -> FoundNorm | None:
+        norm = self.norms.norm_at(node)
+        return norm if norm and self._is_feature_map(norm.x) else None
+
+    def _prologue(
+        self, node: Node, may_pool: bool = True, is_stored: bool = False
+    ) -> dict[str, Any] | None:
+        """The fields of a `Conv` that computes this node on its way in, if any part of it fits.
+
+        A norm or a concatenation costs its reader nothing, so each of several readers repeats it.
+        """
+        fields: dict[str, Any] = {}
+        is_own = is_stored or self._is_private(node)
+        kind = patterns.pool_of(node) if may_pool and is_own else None
+        if kind or (is_own and patterns.activation_of(node)):
+            fields = {"pool": kind} if kind else {"before": patterns.activation_of(node)}
+            node = node.args[0]
+        norm = None if kind == "max" else self._norm(node)
+        node = norm.x if norm else node
+        parts = None if kind or (norm and norm.mean_gain != 0) else patterns.parts_of(node)
+        if not parts or not all(map(self._is_feature_map, parts)):
+            parts = (node,)
+        if not (fields or norm or len(parts) > 1):
+            return None
+        fields["sources"] = tuple(map(self._value, parts))
+        if norm:
+            self.normalised.update(fields["sources"])
+            rows = [self.vectors.as_vector(factor, node.shape[1]) for factor in norm[3:]]
+            tables, index = self.vectors.aligned(rows)
+            table = _padded(call(aten.stack.default, tables, 1))
+            fields["norm"] = Norm(table, index, norm.groups, norm.epsilon)
+        return fields
+
+
+def _padded(table: Node) -> Node:
+    missing = -table.shape[-1] % CHANNEL_MULTIPLE
+    return call(aten.pad.default, table, [0, missing]) if missing else table

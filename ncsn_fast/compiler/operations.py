@@ -1,13 +1,20 @@
-"""The plan: what a back end has to run. It knows no device."""
+"""The plan: what a back end has to run. It knows no device.
+
+Fused operations pass `Value`s, which each back end lays out in its own way. Everything else is a
+node of the graph, and so an ordinary tensor: the arguments, the weights, and what PyTorch computes.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from ncsn_fast.compiler.buffers import assign_buffers
-from ncsn_fast.models.architecture import InputMap
+from ncsn_fast.recording.graph import Node, Weight
 
 POOL_SIZE = 5
+LEAKY_SLOPE = 0.2
+INSTANCE_EPSILON = 1e-5  # InstanceNorm++'s
+CHANNEL_MULTIPLE = 16  # rows of biases and norm tables are padded with zeros to a multiple of this
 
 
 class Value(NamedTuple):
@@ -26,50 +33,119 @@ class Value(NamedTuple):
     def pixels(self) -> int:
         return self.height * self.width
 
+    def __str__(self) -> str:
+        return f"%{self.number}"
+
+
+class Norm(NamedTuple):
+    """GroupNorm, or with a group for each channel InstanceNorm++. `norms.py` has the formula."""
+
+    table: Node  # float32 [rows, 3, padded C]: gain, mean gain, shift
+    labels: Node | None  # int64 [N]: each image's row. None is row 0.
+    groups: int
+    epsilon: float = INSTANCE_EPSILON
+
+
+@dataclass(frozen=True)
+class Ingest:
+    """Makes a value of the tensor [N, C, H, W], as `(tensor - centre) * scale`.
+
+    Subtracting first keeps the precision of narrow data that lies far from zero.
+    """
+
+    tensor: Node
+    target: Value
+    centre: float = 0.0
+    scale: float = 1.0
+    is_image: bool = True  # no convolution precedes it, so it must not be rounded to fp16
+
+    reads = ()
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.tensor,)
+
+    def __str__(self) -> str:
+        is_plain = (self.centre, self.scale) == (0, 1)
+        return "ingest" if is_plain else f"ingest (x - {self.centre:g}) * {self.scale:g}"
+
 
 @dataclass(frozen=True)
 class Conv:
-    """[norm] -> [activation] -> [5x5 pool] -> conv -> [2x2 mean] -> + residuals -> [activation]."""
+    """[norm] -> [activation] -> [5x5 pool] -> conv -> [2x2 mean] -> sum -> [activation].
 
-    name: str
-    source: Value
+    The sum is `(convolution + bias + residuals) * scale`. With no weight, the convolution passes
+    its input on, and the operation is just what comes before it or just what comes after.
+    """
+
+    sources: tuple[Value, ...]  # one, or two that are concatenated
     target: Value
-    norm: str | None = None
-    activate_input: bool = False
+    weight: Node | None  # [outputs, inputs, kernel, kernel], with a kernel of 1 or 3
+    bias: Node  # float32 [1 or N, padded outputs]
+    norm: Norm | None = None
+    before: str | None = None  # the first activation
     pool: str | None = None  # "mean" or "max"
-    kernel: int = 3
     dilation: int = 1
     circular: bool = False
     halve: bool = False
     residuals: tuple[Value, ...] = ()  # at most two
-    activate_output: bool = False
+    scale: float = 1.0
+    after: str | None = None  # the last activation
     emits_statistics: bool = False  # a later norm reads the target's means and variances
 
     @property
+    def name(self) -> str:
+        weights = self.weight.weights if self.weight else ()
+        return min((weight.name for weight in weights), default="").removesuffix(".weight")
+
+    @property
+    def source(self) -> Value:
+        """The concatenation of the sources."""
+        return self.sources[0]._replace(channels=sum(value.channels for value in self.sources))
+
+    @property
+    def kernel(self) -> int:
+        return self.weight.shape[2] if self.weight else 0
+
+    @property
     def reads(self) -> tuple[Value, ...]:
-        return (self.source, *self.residuals)
+        return (*self.sources, *self.residuals)
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        """The tensors that it reads as they are. The weight is packed first."""
+        return tuple(filter(None, (self.bias, *(self.norm[:2] if self.norm else ()))))
 
     @property
     def has_prologue(self) -> bool:
-        return bool(self.norm or self.activate_input or self.pool)
+        return bool(self.norm or self.before or self.pool)
+
+    @property
+    def has_instance_norm(self) -> bool:
+        """Whether its norm is of one source, channel by channel, with InstanceNorm++'s epsilon."""
+        wanted = self.sources[0].channels, INSTANCE_EPSILON
+        return len(self.sources) == 1 < wanted[0] and bool(self.norm and self.norm[2:] == wanted)
 
     @property
     def flops(self) -> int:
-        """Of the plain convolution that the official code runs."""
+        """Of the plain convolution that the module runs."""
         source = self.source
         return 2 * self.kernel**2 * source.channels * self.target.channels * source.pixels
 
     def __str__(self) -> str:
         parts = [
-            self.norm and "norm",
-            self.activate_input and "act",
+            self.norm and ("instance norm" if self.has_instance_norm else "group norm"),
+            self.before,
             self.pool and f"{self.pool} pool",
-            f"conv {self.kernel}x{self.kernel}"
+            self.weight
+            and f"conv {self.kernel}x{self.kernel}"
             + f" dilation {self.dilation}" * (self.dilation > 1)
             + " circular" * self.circular,
             self.halve and "halve",
-            *(f"add %{residual.number}" for residual in self.residuals),
-            self.activate_output and "act",
+            not self.bias.is_constant and "bias an image",
+            *(f"add {residual}" for residual in self.residuals),
+            self.scale != 1 and f"times {self.scale:.4g}",
+            self.after,
             self.emits_statistics and "statistics",
         ]
         return ", ".join(part for part in parts if isinstance(part, str))
@@ -79,9 +155,10 @@ class Conv:
 class Resize:
     """Bilinear, with aligned corners."""
 
-    name: str
     source: Value
     target: Value
+
+    operands = ()
 
     @property
     def reads(self) -> tuple[Value, ...]:
@@ -91,55 +168,150 @@ class Resize:
         return "resize"
 
 
-Operation = Conv | Resize
+@dataclass(frozen=True)
+class Filter:
+    """`upfirdn2d`, of which nearest-neighbour enlargement and the 2x2 mean are cases."""
+
+    source: Value
+    target: Value
+    taps: Node  # float32 [size, size]
+    up: int
+    down: int
+    pad: tuple[int, int]
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return (self.source,)
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.taps,)
+
+    def __str__(self) -> str:
+        return f"filter {self.taps.shape[0]}x{self.taps.shape[1]}, up {self.up}, down {self.down}"
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The network before its division by sigma. Each value is written once, before it is read."""
+class Export:
+    """Makes a tensor of the value."""
 
-    operations: tuple[Operation, ...]
-    activation: str = "elu"
-    input_map: InputMap = InputMap()  # noqa: RUF009
+    source: Value
+    tensor: Node
+
+    operands = ()
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return (self.source,)
+
+    def __str__(self) -> str:
+        return "export"
+
+
+@dataclass(frozen=True)
+class Torch:
+    """Plain PyTorch on the whole batch: computes `results` from `given`."""
+
+    given: tuple[Node, ...]
+    results: tuple[Node, ...]
+    nodes: tuple[Node, ...]
+
+    def __str__(self) -> str:
+        return ", ".join(dict.fromkeys(operation_name(node) for node in self.nodes))
+
+
+def operation_name(node: Node) -> str:
+    return str(node.op.__name__).partition(".")[0]
+
+
+Operation = Ingest | Conv | Resize | Filter | Export
+Fused = tuple[Operation, ...]  # these treat each image by itself, so they may run on any chunk
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Stages that alternate between PyTorch and fused operations. Each value is written once."""
+
+    inputs: tuple[Node, ...]
+    stages: tuple[Torch | Fused, ...]
+    outputs: tuple[Node, ...]
+    images: int  # the batch size of the fused operations
+    index_limits: dict[Node, int]  # for an input that indexes tables, the rows of the shortest
 
     def __post_init__(self) -> None:
-        written = {self.input}
+        written: set[Value] = set()
         for op in self.operations:
-            if op.target in written or not written.issuperset(op.reads):
-                raise ValueError(f"{op.name} writes a value again, or reads one not yet written")
-            written.add(op.target)
+            targets = set() if isinstance(op, Export) else {op.target}
+            if targets & written or not written.issuperset(op.reads):
+                raise ValueError(f"'{op}' writes a value again, or reads one not yet written")
+            written |= targets
 
-    @property
-    def input(self) -> Value:
-        return self.operations[0].source
+    @cached_property
+    def fused_stages(self) -> list[Fused]:
+        return [stage for stage in self.stages if not isinstance(stage, Torch)]
 
-    @property
-    def output(self) -> Value:
-        return self.operations[-1].target
+    @cached_property
+    def torch_stages(self) -> list[Torch]:
+        return [stage for stage in self.stages if isinstance(stage, Torch)]
 
-    @property
+    @cached_property
+    def operations(self) -> list[Operation]:
+        return [op for stage in self.fused_stages for op in stage]
+
+    @cached_property
     def convs(self) -> list[Conv]:
-        return [operation for operation in self.operations if isinstance(operation, Conv)]
+        """Those with a weight."""
+        return [op for op in self.operations if isinstance(op, Conv) and op.weight]
 
     @cached_property
     def values(self) -> list[Value]:
-        return [self.input, *(operation.target for operation in self.operations)]
+        return [op.target for op in self.operations if not isinstance(op, Export)]
+
+    @cached_property
+    def images_ingested(self) -> dict[Value, Ingest]:
+        return {op.target: op for op in self.operations if isinstance(op, Ingest) and op.is_image}
+
+    @cached_property
+    def only_exported(self) -> set[Value]:
+        """The results of convolutions that no fused operation reads. They stay in fp32."""
+        read = {v for op in self.operations if not isinstance(op, Export) for v in op.reads}
+        return {conv.target for conv in self.convs} - read
+
+    @cached_property
+    def lasting(self) -> set[Value]:
+        """The values that a later stage reads, which so have to be kept for the whole batch."""
+        return {
+            value
+            for stage in self.fused_stages
+            for value in {v for op in stage for v in op.reads}
+            - {op.target for op in stage if not isinstance(op, Export)}
+        }
 
     @cached_property
     def buffers(self) -> dict[Value, int]:
         """Where each value and its statistics lie. No operation writes a buffer that it reads."""
-        return assign_buffers(self.operations)
+        steps = [
+            (op.reads, None if isinstance(op, Export) else op.target) for op in self.operations
+        ]
+        apart = {*self.images_ingested, *self.only_exported, *self.lasting}
+        return assign_buffers(steps, apart)
+
+    @cached_property
+    def tensors(self) -> list[Node]:
+        """The nodes that pass between stages, constants included."""
+        nodes = [*self.inputs, *self.outputs]
+        nodes += [node for stage in self.torch_stages for node in (*stage.given, *stage.results)]
+        for op in self.operations:
+            nodes += [op.tensor] if isinstance(op, Export) else op.operands
+        return list(dict.fromkeys(nodes))
+
+    @cached_property
+    def weights(self) -> frozenset[Weight]:
+        constants = [node for node in self.tensors if node.is_constant]
+        constants += [conv.weight for conv in self.convs if conv.weight]
+        return frozenset().union(*(node.weights for node in constants))
 
     @cached_property
     def flops(self) -> int:
+        """An image, in the fused convolutions."""
         return sum(conv.flops for conv in self.convs)
-
-    def __str__(self) -> str:
-        rows = [
-            f"{operation.name:<34} %{operation.source.number:<2} -> %{operation.target.number:<2} "
-            f"{'x'.join(map(str, operation.target.shape)):<12} {operation}"
-            for operation in self.operations
-        ]
-        buffers = len(set(self.buffers.values()))
-        total = f"{len(rows)} operations, {buffers} buffers, {self.flops / 1e9:.2f} GFLOP an image"
-        return "\n".join([*rows, total])

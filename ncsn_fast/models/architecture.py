@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch import Tensor
-
 ACTIVATIONS = ("elu", "relu", "lrelu", "swish")
 INPUT_TRANSFORMS = (None, "logit", "rescaled")
 
@@ -18,23 +16,6 @@ class Stage(NamedTuple):
     refine_channels: int
     halve: bool = False
     dilation: int = 1
-
-
-class InputMap(NamedTuple):
-    """The first layer reads `(x - centre) * scale`, which is 2x - 1 for pictures.
-
-    Subtracting first keeps the precision of narrow data that lies far from zero.
-    """
-
-    centre: float = 0.0
-    scale: float = 1.0
-
-    @staticmethod
-    def onto_signed_unit(low: float, high: float) -> "InputMap":
-        return InputMap((low + high) / 2, 2 / (high - low))
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return (x - self.centre) * self.scale
 
 
 STAGES = {
@@ -103,10 +84,6 @@ class Architecture:
     @property
     def unit(self) -> float:
         return self.input_range[1] - self.input_range[0]
-
-    @property
-    def input_map(self) -> InputMap:
-        return InputMap() if self.input_transform else InputMap.onto_signed_unit(*self.input_range)
 
     def chain_divides(self, levels: int) -> bool:
         """Whether the score is the last layer's output over sigma, for a model of so many levels.

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from ncsn_fast.compiler.operations import LEAKY_SLOPE
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.norm import ConditionalInstanceNormPlus, InstanceNormPlus
-
-LEAKY_SLOPE = 0.2
 
 
 def make_activation(name: str) -> nn.Module:
@@ -96,8 +95,8 @@ class UnitChain(nn.Module):
         for unit in self.units:
             h = x
             for layer in unit:
-                h = getattr(self, f"{layer}_norm")(h, labels)
-                h = getattr(self, f"{layer}_conv")(self.act(h))
+                h = self.get_submodule(f"{layer}_norm")(h, labels)
+                h = self.get_submodule(f"{layer}_conv")(self.act(h))
             x = x + h
         return x
 

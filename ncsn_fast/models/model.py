@@ -1,12 +1,12 @@
 """The score network: an encoder of residual stages and a RefineNet decoder."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import torch
 from torch import Tensor, nn
 
-from ncsn_fast.models.architecture import Architecture, InputMap
+from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.blocks import RefineBlock, ResidualBlock, conv3x3, make_activation, make_norm
 from ncsn_fast.models.settings import SamplingSettings
 
@@ -80,24 +80,25 @@ class ScoreNetwork(nn.Module):
         return (not is_transformed and self.sampling.data_range) or (0, 1)
 
     def layers(self, h: Tensor, labels: Tensor) -> Tensor:
-        """All between the input's 2x - 1 and the division by sigma: the part that is traced."""
+        """All between the input's 2x - 1 and the division by sigma."""
         h = self.begin_conv(h)
         skips = []
         for stage in self.stages:
-            for block in getattr(self, stage.name):
+            for block in self.get_submodule(stage.name).children():
                 h = block(h, labels)
             skips.append(h)
         refined = None
         for stage in reversed(self.stages):
-            refined = getattr(self, stage.refine_name)(skips.pop(), refined, labels)
+            refined = self.get_submodule(stage.refine_name)(skips.pop(), refined, labels)
         return self.end_conv(self.act(self.normalizer(refined, labels)))
 
     def forward(self, x: Tensor, labels: Tensor | int) -> Tensor:
         labels = torch.as_tensor(labels, device=x.device).reshape(-1)
         low, high = self.input_range
         is_transformed = self.logit_transform or self.rescaled
+        # This is 2x - 1 for pictures. Subtracting first keeps narrow data far from zero precise.
         output = self.layers(
-            x if is_transformed else InputMap.onto_signed_unit(low, high)(x), labels
+            x if is_transformed else (x - (low + high) / 2) * (2 / (high - low)), labels
         )
         if not self.divide_by_sigma:
             return output / (high - low)  # the chain rule; a division by sigma includes it
@@ -133,14 +134,6 @@ def describe_ladder(sigmas: Tensor) -> str:
 
 def convolutions(module: nn.Module) -> dict[str, nn.Conv2d]:
     return {name: conv for name, conv in module.named_modules() if isinstance(conv, nn.Conv2d)}
-
-
-def before_scaling(
-    architecture: Architecture, weights: Mapping[str, Tensor], x: Tensor, labels: Tensor
-) -> Tensor:
-    """The last layer's output with these weights, in plain PyTorch."""
-    network = skeleton(replace(architecture, input_transform="rescaled", divide_by_sigma=False))
-    return torch.func.functional_call(network, dict(weights), (architecture.input_map(x), labels))  # type: ignore[no-any-return]
 
 
 def skeleton(architecture: Architecture) -> ScoreNetwork:

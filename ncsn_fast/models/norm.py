@@ -1,38 +1,21 @@
 """InstanceNorm++ (Song & Ermon 2019), written as one affine map a sample and channel."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor, nn
 
-EPSILON = 1e-5
+from ncsn_fast.compiler.operations import INSTANCE_EPSILON as EPSILON
 
 
-def instance_norm_plus(x: Tensor, rows: Tensor) -> Tensor:
-    """Normalise x [N, C, H, W] with rows [N or 1, 3, C] of gamma, alpha and beta."""
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
-    gamma, alpha, beta = rows.unbind(1)
-    means = x.mean((2, 3))
-    centred = x - means[..., None, None]
-    scale = gamma * torch.rsqrt(centred.square().mean((2, 3)) + EPSILON)
-    spread, centre = torch.var_mean(means, dim=1, keepdim=True)
-    shift = gamma * alpha * (means - centre) * torch.rsqrt(spread + EPSILON) + beta
-    return torch.addcmul(shift[..., None, None], centred, scale[..., None, None])
-
-
-def _embedding_as_rows(embedding: Tensor, channels: int) -> Tensor:
-    rows = embedding.unflatten(1, (-1, channels))
-    if rows.shape[1] == 3:
-        return rows
-    gamma, beta = rows.unbind(1)
-    return torch.stack([gamma, torch.zeros_like(gamma), beta], dim=1)
-
-
-def norm_table(weights: Mapping[str, Tensor], name: str, channels: int) -> Tensor:
-    """Any kind of norm's parameters as [levels or 1, 3, C]: gamma, alpha, beta."""
-    if f"{name}.embed.weight" in weights:
-        return _embedding_as_rows(weights[f"{name}.embed.weight"], channels)
-    return torch.stack([weights[f"{name}.{part}"] for part in ("gamma", "alpha", "beta")])[None]
+def instance_norm_plus(x: Tensor, gamma: Tensor, alpha: Tensor | None, beta: Tensor) -> Tensor:
+    """Normalise x [N, C, H, W] with vectors [N, C] or [C]. With no alpha it is instance norm."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    means = wide.mean((2, 3))
+    centred = wide - means[..., None, None]
+    scale, shift = gamma * torch.rsqrt(centred.square().mean((2, 3)) + EPSILON), beta
+    if alpha is not None:
+        spread, centre = torch.var_mean(means, dim=1, keepdim=True)
+        shift = gamma * alpha * (means - centre) * torch.rsqrt(spread + EPSILON) + beta
+    return torch.addcmul(shift[..., None, None], centred, scale[..., None, None]).to(gamma.dtype)
 
 
 def _near_one(*shape: int) -> Tensor:
@@ -48,8 +31,7 @@ class InstanceNormPlus(nn.Module):
         self.beta = nn.Parameter(torch.zeros(channels))
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
-        rows = torch.stack([self.gamma, self.alpha, self.beta])[None]
-        return instance_norm_plus(x, rows).to(rows.dtype)
+        return instance_norm_plus(x, self.gamma, self.alpha, self.beta)
 
 
 class ConditionalInstanceNormPlus(nn.Module):
@@ -61,5 +43,5 @@ class ConditionalInstanceNormPlus(nn.Module):
         self.embed = nn.Embedding.from_pretrained(initial, freeze=False)
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
-        rows = _embedding_as_rows(self.embed(labels), x.shape[1])
-        return instance_norm_plus(x, rows).to(rows.dtype)
+        gamma, *alpha, beta = self.embed(labels).split(x.shape[1], dim=1)
+        return instance_norm_plus(x, gamma, alpha[0] if alpha else None, beta)

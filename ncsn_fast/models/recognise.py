@@ -1,6 +1,7 @@
 """Tell the architecture from the names and shapes of the weights."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -31,7 +32,8 @@ def recognise(weights: Mapping[str, Tensor]) -> Architecture:
     if 0 < (outputs := len(weights.get("end_conv.weight", ()))) < channels:
         raise ValueError(
             f"this network has more input channels ({channels}) than outputs ({outputs}), as "
-            "forks have that append coordinates (LiDARGen) or a condition. That is not supported"
+            "forks have that append coordinates (LiDARGen) or a condition. Build the fork's own "
+            "module, and pass it to `accelerate` or `sample`"
         )
     stages = {key.split(".")[0] for key in weights}
     embedding = weights.get("normalizer.embed.weight")
@@ -58,8 +60,13 @@ def check_finite(weights: Mapping[str, Tensor]) -> None:
         raise ValueError(f"the weights hold NaN or infinity, in {_some(broken)}")
 
 
+@lru_cache(maxsize=16)
+def _shapes_of(architecture: Architecture) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in skeleton(architecture).named_parameters()}
+
+
 def _check_layout(architecture: Architecture, weights: Mapping[str, Tensor]) -> None:
-    expected = {name: weight.shape for name, weight in skeleton(architecture).named_parameters()}
+    expected = _shapes_of(architecture)
     faults = {
         "missing": [name for name in expected if name not in weights],
         "unexpected": [name for name in weights if name not in expected],

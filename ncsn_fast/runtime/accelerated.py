@@ -1,40 +1,53 @@
 """`accelerate`: the fused kernels behind the interface of the module that it replaces."""
 
+import copy
 from collections import Counter
-from functools import cache
+from collections.abc import Hashable, Sequence
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 
 from ncsn_fast.arguments import check_flags
-from ncsn_fast.backends.choice import choose, default_precision, resolve_device
+from ncsn_fast.backends.choice import Choice, choose, default_precision, resolve_device
 from ncsn_fast.checkpoint.weights import without_prefixes
-from ncsn_fast.models.live import Wrapper, unwrap
-from ncsn_fast.runtime.compiled import CompiledModule, running_on
-from ncsn_fast.runtime.evaluation import evaluate_network, is_capturing
+from ncsn_fast.compiler.summary import fused_share
+from ncsn_fast.models.live import Wrapper, architecture_if_any, looks_like_ncsn, unwrap
+from ncsn_fast.recording.record import Call, is_recording
+from ncsn_fast.runtime.compiled import running_on
+from ncsn_fast.runtime.evaluation import is_capturing, run_plan
 from ncsn_fast.runtime.gradients import WithGradients
-from ncsn_fast.runtime.registry import compiled_forms, inspect_module
+from ncsn_fast.runtime.ncsn_call import with_labels_in_range, with_tensor_labels
+from ncsn_fast.runtime.registry import (
+    CHANGES_TOO_OFTEN,
+    MOST_RECORDINGS,
+    CompiledCall,
+    compiled_forms,
+    known_module,
+)
 
+HIDES_GRADIENTS = "its gradients pass through hooks, `no_grad` or an autograd function of its own"
 # These reach the module even if it does not have them yet.
 SETTINGS = ("sigmas", "logit_transform", "rescaled", "divide_by_sigma", "config", "sampling")
 SHARED_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 
 
 class _Lookups:
-    """What an `Accelerated` has looked up, by device, precision and size. A copy starts empty."""
+    """What an `Accelerated` has looked up, and how its last call ran. A copy starts empty."""
 
     def __init__(self) -> None:
         self.choose = cache(choose)
-        self.frozen: dict[tuple[torch.device, str, torch.Size], CompiledModule] = {}
+        self.frozen: dict[Hashable, CompiledCall] = {}  # by signature and precision
+        self.last: CompiledCall | str = "it has not been called yet"  # or why it was not compiled
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Lookups, ()
 
 
 class Accelerated(Wrapper):
-    """`score(x, y)` as `module` computes it. It shares the module's weights and attributes."""
+    """Computes what `module` does. It shares the module's weights and attributes."""
 
     precision: str | None
     backend: str | None
@@ -47,8 +60,7 @@ class Accelerated(Wrapper):
         super().__init__()
         vars(self).update(precision=precision, backend=backend, frozen=frozen)
         self.module = module
-        inspect_module(module)  # refuses another function now, and `choose` a bad option
-        choose(resolve_device(None, backend), backend, precision)
+        choose(resolve_device(None, backend), backend, precision)  # refuses a bad option now
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "module" not in vars(self):
@@ -61,7 +73,7 @@ class Accelerated(Wrapper):
             vars(self).update(shared, module=value, training=value.training, _lookups=_Lookups())
         elif not self._is_the_modules(name):
             super().__setattr__(name, value)
-        elif name == "sigmas":
+        elif name == "sigmas" and looks_like_ncsn(self.module):
             held = getattr(self.module, "sigmas", None)
             like = held if isinstance(held, Tensor) else next(self.module.parameters())
             self.module.sigmas = torch.as_tensor(value, dtype=torch.float32, device=like.device)
@@ -89,62 +101,98 @@ class Accelerated(Wrapper):
     def __repr__(self) -> str:
         choices = [compiled.choice for compiled in compiled_forms(self.module)]
         default = choose(resolve_device(None, self.backend), self.backend, self.precision)
-        lines = [str(inspect_module(self.module).architecture), *map(str, choices or [default])]
+        last, title = self._lookups.last, f"Accelerated {type(self.module).__name__}"
+        lines = [title + ", frozen" * self.frozen, *map(str, choices or [default])]
+        lines.append(
+            f"nothing is fused, as {last}" if isinstance(last, str) else fused_share(last.plans[0])
+        )
         lines += [
             f"{count:,} fall-backs on {name}" for name, count in fallback_counts(self).items()
         ]
-        return "\n  ".join(["Accelerated" + ", frozen" * self.frozen, *lines])
+        return "\n  ".join(lines)
 
-    def forward(
-        self, x: Tensor, y: Tensor | int | None = None, *, labels: Tensor | int | None = None
-    ) -> Tensor:
-        """The labels may be named `y`, as in the official networks, or `labels`."""
-        given = labels if y is None else y
-        if given is None:
-            raise TypeError(
-                "the score needs the labels of the noise levels, as its second argument"
-            )
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._score)(x, given)  # type: ignore[no-any-return]
-        return self._score(x, given)
+            return torch.compiler.disable(Accelerated.forward)(self, *args, **kwargs)
+        labelled = with_tensor_labels(args, kwargs) if looks_like_ncsn(self.module) else None
+        args, kwargs = (labelled, {}) if labelled else (args, kwargs)
+        if is_recording():  # as a part of another accelerated module
+            return self.module(*args, **kwargs)
+        return self._call(args, kwargs, labelled=bool(labelled))
 
-    def _score(self, x: Tensor, labels: Tensor | int) -> Tensor:
-        if not isinstance(x, Tensor) or x.ndim != 4 or not x.is_floating_point():
-            found = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
-            raise ValueError(f"x must be a real floating-point tensor [N, C, H, W], not {found}")
-        if _needs_plain_pytorch(x):
-            return self.module(x, torch.as_tensor(labels, device=x.device).expand(len(x)))  # type: ignore[no-any-return]
-        compiled = self._compiled(x)
-        architecture = compiled.architecture
-        sigmas = torch.as_tensor(self.module.sigmas) if architecture.divide_by_sigma else None
-        levels = architecture.norm_levels or (None if sigmas is None else len(sigmas))
-        labels = _checked_labels(0 if levels is None else labels, x, levels or 1)
-        if is_capturing(x) and next(iter(compiled.weights.values())).device != x.device:
-            raise RuntimeError(f"move the module to {x.device} before capturing a CUDA graph")
-
-        if torch.is_grad_enabled():
-            weights = compiled.weights.values()
-            output = WithGradients.apply(compiled, self.frozen, x.clone(), labels, *weights)
-        else:
-            output = evaluate_network(compiled, x, labels, self.frozen)
-        if sigmas is None:
-            return output if architecture.unit == 1 else output / architecture.unit
-        return output / sigmas.to(x.device, torch.float32)[labels].view(-1, 1, 1, 1)
-
-    def _compiled(self, x: Tensor) -> CompiledModule:
-        precision = self.precision or default_precision(x.device)
-        key = x.device, precision, x.shape[2:]
-        if self.frozen and (compiled := self._lookups.frozen.get(key)):
-            return compiled
-        known = inspect_module(self.module, may_run=not is_capturing(x))
-        compiled = known.compiled_for(
-            self._lookups.choose(x.device, self.backend, precision), x.shape[2:]
+    def _call(self, args: Sequence[Any], kwargs: dict[str, Any], labelled: bool) -> Any:
+        """`labelled` arguments are those of NCSN's `score(x, labels)`."""
+        if _sees_every_operation():
+            return self._as_plain_pytorch(args, kwargs)
+        call = Call((args[0].float(), args[1]) if labelled else args, kwargs, in_float32=labelled)
+        choice = self._lookups.choose(
+            call.device, self.backend, self.precision or default_precision(call.device)
         )
-        if self.frozen and not is_capturing(x):  # the promise begins with the first call
-            with running_on(compiled.choice):
+        if is_capturing(call.device) and any(
+            w.device != call.device for w in self.module.parameters()
+        ):
+            raise RuntimeError(f"move the module to {call.device} before capturing a CUDA graph")
+        found = self._compiled_call(call, choice)
+        graph, plan = found and found.recording.graph, found and found.plan
+        if not (found and graph and plan):
+            reason = (found.recording.refusal if found else CHANGES_TOO_OFTEN) or ""
+            is_lasting = (
+                not (found and found.recording.may_pass_later) or self._lookups.last == reason
+            )
+            self._lookups.last = reason or "it has no convolution that the kernels compute"
+            return self._as_plain_pytorch(args, kwargs, reason if is_lasting else "")
+
+        inputs = with_labels_in_range(plan, found.recording.inputs(call), not labelled)
+        compiled = known_module(self.module).compiled_for(choice)
+        run, self._lookups.last = partial(run_plan, compiled, plan, inputs, self.frozen), found
+        weights = [weight.tensor for weight in graph.weights] if call.has_gradients else []
+        if not call.has_gradients or not any(t.requires_grad for t in (*inputs, *weights)):
+            return graph.result_from(run())
+        if graph.hides_gradients:
+            self._lookups.last = HIDES_GRADIENTS
+            return self._as_plain_pytorch(args, kwargs, HIDES_GRADIENTS)
+        copies = [tensor.clone() for tensor in inputs]  # the caller may go on to change them
+        return graph.result_from(WithGradients.apply(graph, run, *copies, *weights))
+
+    def _compiled_call(self, call: Call, choice: Choice) -> CompiledCall | None:
+        """None if the module changes too often to be recorded again now."""
+        key = (call.signature(), choice) if self.frozen else None
+        if (found := self._lookups.frozen.get(key)) and found.recording.serves(call):
+            return found
+        known = known_module(self.module)
+        if (found := known.current(self.module, call)) is None:
+            if is_capturing(call.device):
+                raise RuntimeError(
+                    "call the score once with this shape before capturing a CUDA graph, and again "
+                    "if the module has changed"
+                )
+            found = known.record(self.module, call, False) if known.can_afford(call) else None
+        if key and found and found.plan and not is_capturing(call.device):
+            with running_on(choice):  # the promise begins with the first call
+                (compiled := known.compiled_for(choice)).follow(found.plan)
                 compiled.refresh()
-            self._lookups.frozen[key] = compiled
-        return compiled
+            self._lookups.frozen = dict(
+                [*self._lookups.frozen.items(), (key, found)][-MOST_RECORDINGS:]
+            )
+        return found
+
+    def _as_plain_pytorch(
+        self, args: Sequence[Any], kwargs: dict[str, Any], reason: str = ""
+    ) -> Any:
+        """The module's own result or error. A reason is given as a warning."""
+        module = self.module
+        if "_is_replica" in vars(self):  # DataParallel has put copies of the weights here
+            module = copy.copy(module)
+            is_copied = lambda name, value: name in SHARED_TABLES or isinstance(value, Tensor)  # noqa: E731
+            vars(module).update({n: v for n, v in vars(self).items() if is_copied(n, v)})
+        try:
+            result = module(*args, **kwargs)
+        except RuntimeError:
+            _check_shape(module, args)
+            raise
+        if reason:
+            known_module(self.module).warn_of_plain_pytorch(reason)
+        return result
 
 
 def accelerate(
@@ -154,11 +202,12 @@ def accelerate(
     backend: str | None = None,
     frozen: bool = False,
 ) -> Accelerated:
-    """A fast `score(x, labels)` for your own loop, from our model or a live official module.
+    """A faster module that takes `model`'s own arguments and returns what it returns.
 
-    The module is compared with our network on a probe, and refused if they differ. Each call runs
-    on the device of its `x`, and first looks for changes to the module. `frozen=True` is your
-    promise that there are none after the first call, and skips that check.
+    Each new shape of arguments is recorded once, from the model's own `forward`. Layers that the
+    kernels know are fused, and the rest run in PyTorch. Each call runs on the device of its largest
+    argument, and first looks for changes to the model. `frozen=True` is your promise that there are
+    none after the first call, and skips that check.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes an nn.Module, not {type(model).__name__}; see `load`")
@@ -172,31 +221,20 @@ def fallback_counts(model: nn.Module) -> dict[str, int]:
     """How many image-evaluations of this model ran in a wider precision than the chosen one.
 
     The result is such as `{"fp32": 200}`, and is empty if all went as chosen. It covers every call
-    of `sample` and `accelerate` since the model's architecture last changed.
+    of `sample` and `accelerate`.
     """
     counts = (compiled.fallback_counts for compiled in compiled_forms(unwrap(model)))
     return dict(sum(counts, Counter[str]()))
 
 
-def _needs_plain_pytorch(x: Tensor) -> bool:
-    """`torch.func` and forward-mode derivatives have to see every operation."""
-    return torch._C._are_functorch_transforms_active() or unpack_dual(x).tangent is not None
+def _sees_every_operation() -> bool:
+    """Whether `torch.func`, forward-mode derivatives or `torch.jit.trace` are at work."""
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return is_transformed or torch.jit.is_tracing()
 
 
-def _checked_labels(given: Tensor | int, x: Tensor, levels: int) -> Tensor:
-    """int64 [N] or [1], on x's device."""
-    labels = torch.as_tensor(given).reshape(-1)
-    if labels.is_floating_point() or labels.dtype == torch.bool:
-        raise ValueError(f"labels are integer indices into sigmas, not {labels.dtype}")
-    if len(labels) not in (1, len(x)):
-        raise ValueError(f"{len(labels)} labels for {len(x)} images: give one, or one an image")
-    if is_capturing(labels):
-        return labels.long().clamp(0, levels - 1)  # a capture cannot read them, nor raise
-    values = labels.tolist()
-    if values and not 0 <= min(values) <= max(values) < levels:
-        raise ValueError(
-            f"labels must be in 0..{levels - 1}, and span {min(values)}..{max(values)}"
-        )
-    if labels.is_cpu and len(values) == 1:  # a fill can be captured, where a copy cannot
-        return torch.full((1,), values[0], device=x.device)
-    return labels.to(x.device, torch.int64)
+def _check_shape(module: nn.Module, args: Sequence[Any]) -> None:
+    """Names a wrong image shape more plainly than the layer that fails on it."""
+    architecture = architecture_if_any(module)
+    if architecture and args and isinstance(args[0], Tensor):
+        architecture.check_shape(args[0].shape[1:])

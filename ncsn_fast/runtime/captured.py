@@ -11,28 +11,33 @@ from ncsn_fast.compiler.operations import Plan
 class Work(NamedTuple):
     """What one replay does. Two programs for the same work are interchangeable."""
 
-    shape: tuple[int, ...]  # (N, C, H, W)
+    plan: Plan
     precision: str
-    updates: bool = False  # whether a Langevin update follows the network
+    chunk: int  # the most images that a fused stage takes at a time
+    updates: bool = False  # whether the plan is `score(x, labels)`, and a Langevin update follows
     masked: bool = False  # whether that update imposes known pixels
 
 
 class CapturedProgram:
     """Owns a program, the chain's state if it has one, and the graph that replays both."""
 
-    def __init__(self, backend: Backend, plan: Plan, work: Work) -> None:
-        self.program = program = backend.program(plan, work.shape[0])
-        self.state = state = ChainState.blank(program.x, work.masked) if work.updates else None
+    def __init__(self, backend: Backend, work: Work) -> None:
+        self.program = program = backend.program(work.plan, work.chunk)
+        self.state: ChainState | None = None
         # Recorded after each use, since the next caller may be on another stream.
-        self.done = torch.cuda.Event() if program.x.is_cuda else None
-        if state is None:
+        self.done = torch.cuda.Event() if backend.device.type == "cuda" else None
+        if not work.updates:
             self.replay = backend.capture(program.run)
             return
+        (x, labels), (output,) = program.inputs, program.outputs
+        self.state = state = ChainState.blank(x, work.masked)
         label = state.row[0]
 
         def step() -> None:
-            program.labels.copy_(label)
+            labels.copy_(label)
             program.run()
-            backend.langevin(state, program.output)
+            if program.handed_on is not None:
+                output.add_(program.handed_on, alpha=0)  # so that an overflow reaches the state
+            backend.langevin(state, output)
 
         self.replay = backend.capture(step)

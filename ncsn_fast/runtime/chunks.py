@@ -12,21 +12,31 @@ def in_chunks(
     count: int, limit: int, work: Callable[[slice], Result], free_memory: Callable[[], None]
 ) -> Iterator[tuple[slice, Result]]:
     """Chunks are as even as they can be, so that a run needs two sizes at most."""
-    start, freed = 0, False
+    start = 0
+
+    def attempt(most: int) -> tuple[slice, Result]:
+        chunks_left = -(-(count - start) // most)
+        part = slice(start, start - (start - count) // chunks_left)
+        return part, work(part)
+
     while start < count:
-        chunks_left = -(-(count - start) // limit)
-        size = -(-(count - start) // chunks_left)
-        part = slice(start, start + size)
+        (part, result), limit = within_memory(min(limit, count - start), attempt, free_memory)
+        yield part, result
+        start = part.stop
+
+
+def within_memory(
+    limit: int, attempt: Callable[[int], Result], free_memory: Callable[[], None]
+) -> tuple[Result, int]:
+    """`attempt(limit)`, with the limit halved for as long as memory runs out, and that limit."""
+    freed = False
+    while True:
         try:
-            result = work(part)
+            return attempt(limit), limit
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-            if size == 1 and freed:
+            if limit == 1 and freed:
                 raise MemoryError("the device has too little free memory for one image") from error
-            limit, freed = max(1, size // 2), True
-        else:
-            yield part, result
-            start += size
-            continue
+            limit, freed = max(1, limit // 2), True
         free_memory()  # out here, where the traceback no longer holds the failed chunk's buffers

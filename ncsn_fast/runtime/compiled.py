@@ -3,29 +3,25 @@
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ncsn_fast import FallbackWarning
 from ncsn_fast.backends.choice import Choice
-from ncsn_fast.backends.failures import after_failure, explaining_lost_context
+from ncsn_fast.backends.failures import explaining_lost_context, or_on_torch
 from ncsn_fast.backends.interface import Backend
 from ncsn_fast.backends.self_test import build_and_test
-from ncsn_fast.compiler.fuse import make_plan
 from ncsn_fast.compiler.operations import Plan
-from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.recognise import check_finite
+from ncsn_fast.recording.graph import Weight
 from ncsn_fast.runtime.captured import CapturedProgram, Work
 from ncsn_fast.runtime.changes import ValueWatch
 from ncsn_fast.runtime.pool import Pool
 from ncsn_fast.runtime.precision import PrecisionPolicy
-
-Result = TypeVar("Result")
 
 
 @contextmanager
@@ -47,54 +43,62 @@ def running_on(choice: Choice) -> Iterator[None]:
 class CompiledModule:
     """Owns the packed weights and the programs. Both `sample` and `accelerate` work through it."""
 
-    def __init__(self, architecture: Architecture, choice: Choice) -> None:
-        self.architecture, self.choice = architecture, choice
-        self.weights: dict[str, nn.Parameter] = {}
+    def __init__(self, choice: Choice) -> None:
+        self.choice = choice
+        self.plans: set[Plan] = set()
         self.pool = Pool()
-        self.policy = self.new_policy()  # for single calls; each chain has its own
+        self.policy = PrecisionPolicy(choice.precision)  # for single calls; each chain has its own
         self.fallback_counts: Counter[str] = Counter()  # image-evaluations, by wider precision
-        self.generation = 0  # counts the packings of the weights, twice each
+        self.generation = 0  # counts the packings of the weights
         self._pinned: dict[Work, CapturedProgram] = {}  # which a user's CUDA graph points into
-        self.packed_in_graphs: dict[int, Tensor] = {}  # weights that such a graph packs, by address
+        self.packed_in_graphs: dict[Weight, Tensor] = {}  # with the memory that such a graph reads
         self._watch: ValueWatch | None = None
-        self._backends: dict[tuple[str, str], tuple[Backend, Plan]] = {}  # by name and precision
+        self._digests: dict[Weight, bytes] = {}
+        self._unpacked: set[Weight] = set()  # changed, and kept here if the packing is interrupted
+        self._backends: dict[tuple[str, str], Backend] = {}  # by name and precision
         self._lock = threading.RLock()
 
-    def new_policy(self) -> PrecisionPolicy:
-        return PrecisionPolicy(self.choice.precision, self.architecture.input_range[0])
+    def follow(self, plan: Plan) -> None:
+        """Watch this plan's weights from the next `refresh` on."""
+        if plan not in self.plans:
+            with self._lock:
+                self.plans, self._watch = self.plans | {plan}, None
 
-    def follow(self, weights: dict[str, nn.Parameter]) -> None:
-        """Use these tensors from the next `refresh` on."""
+    def keep_only(self, plans: Collection[Plan]) -> None:
+        """Free all that only other plans need. The weights' memory may have moved meanwhile."""
         with self._lock:
-            self.weights, self._watch = weights, None
+            kept = {*plans, *(work.plan for work in self._pinned)}
+            self.plans, self._watch = kept & self.plans, None
+            self.pool.keep_only(kept)
+            for backend in self._backends.values():
+                backend.keep_only(kept)
 
     def refresh(self) -> int:
-        """Pack the weights again if their values have changed. Returns their generation.
+        """Pack again those weights whose values have changed. Returns their generation.
 
         A user's graph may have packed other values since, so with one they are always packed.
         """
         with self._lock:
             if self._watch is None:
-                self._watch = self._or_on_torch(
-                    lambda: ValueWatch(list(self.weights.values()), self.choice)
-                )
-            if self._watch.has_changed() or self.packed_in_graphs or self.generation % 2:
-                self.generation |= 1  # stays odd if the packing fails or is interrupted
-                check_finite(self.weights)
-                for backend, plan in self._backends.values():
-                    self._pack(backend, plan)
-                if not self.packed_in_graphs:
+                weights = frozenset().union(*(plan.weights for plan in self.plans))
+                self._watch = or_on_torch(self, lambda: ValueWatch(weights, self.choice))
+            watch, self._watch = self._watch, None  # an interruption must not lose a change
+            if (digests := watch.digests_if_changed()) is not None:
+                self._unpacked |= {w for w, new in digests.items() if self._digests.get(w) != new}
+                self._digests = digests
+            self._watch = watch
+            if changed := self._unpacked | self.packed_in_graphs.keys():
+                check_finite({w.name: w.tensor for w in changed if _is_trained(w.tensor)})
+                for backend in self._backends.values():
+                    backend.reload(changed)
+                self._wait()
+                if self._unpacked:
                     self.policy.retry_below.clear()
-                self.generation += 1
+                self._unpacked, self.generation = set(), self.generation + 1
             return self.generation
 
-    def plan(self, shape: tuple[int, ...]) -> Plan:
-        """For images of shape (C, H, W)."""
-        self.architecture.check_shape(shape)
-        return make_plan(self.architecture, *shape[1:])
-
     def chunk_size(self, plan: Plan) -> int:
-        return self._backend(plan, self.choice.precision).chunk_size(plan)
+        return self._backend(self.choice.precision).chunk_size(plan)
 
     @contextmanager
     def lease(self, work: Work) -> Iterator[CapturedProgram]:
@@ -114,12 +118,10 @@ class CompiledModule:
         self._pinned[work] = captured
         return captured
 
-    def pack_in_users_graph(self, precision: str) -> None:
+    def pack_in_users_graph(self, plan: Plan, precision: str) -> None:
         """Record the packing in the capture that is under way, so that replays see new weights."""
-        self.packed_in_graphs |= {w.data_ptr(): w.detach() for w in self.weights.values()}
-        for backend, plan in self._backends.values():
-            if backend.precision == precision:
-                backend.load(plan, self.weights)
+        self.packed_in_graphs |= {weight: weight.tensor.detach() for weight in plan.weights}
+        self._backend(precision).reload(plan.weights)
 
     def count_fallback(self, precision: str, evaluations: int) -> None:
         """Count work that ran in this precision, if it is not the chosen one, and warn once."""
@@ -136,41 +138,38 @@ class CompiledModule:
                 stacklevel=1,
             )
 
-    def _backend(self, plan: Plan, precision: str) -> Backend:
+    def _backend(self, precision: str) -> Backend:
         with self._lock:
             key = self.choice.backend, precision
             if key not in self._backends:
-                backend = self.choice.backend_class(self.choice.device, precision)
-                self._pack(backend, plan)
-                self._backends[key] = backend, plan
-            return self._backends[key][0]
+                self._backends[key] = self.choice.backend_class(self.choice.device, precision)
+            return self._backends[key]
 
-    def _pack(self, backend: Backend, plan: Plan) -> None:
-        backend.load(plan, self.weights)
-        if backend.device.type == "cuda":  # the next reader may be on another stream
+    def _wait(self) -> None:
+        """After packing, since the next reader may be on another stream."""
+        if self.choice.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
 
     def _build(self, work: Work) -> CapturedProgram:
-        plan = self.plan(work.shape[1:])
-        make = partial(CapturedProgram, plan=plan, work=work)
+        make = partial(CapturedProgram, work=work)
 
         def build() -> CapturedProgram:
-            backend = self._backend(plan, work.precision)
-            if not backend.needs_self_test:
-                return make(backend)
-            return build_and_test(make, backend, plan, self.weights)
+            backend = self._backend(work.precision)
+            return (
+                build_and_test(make, backend, work.plan)
+                if backend.needs_self_test
+                else make(backend)
+            )
 
         with self._lock:
-            self._backend(plan, work.precision).check_plan(plan)
-            if self.choice.backend_class.needs_self_test:
-                self.refresh()  # the test's reference reads the module's own weights
-            return self._or_on_torch(build)
+            self._backend(work.precision).check_plan(work.plan)
+            self.follow(work.plan)
+            self.refresh()  # so that what is packed now, and what was before, are of one time
+            built = or_on_torch(self, build)
+            self._wait()
+            return built
 
-    def _or_on_torch(self, attempt: Callable[[], Result]) -> Result:
-        """If GPU kernels fail in `attempt`, the torch back end may take over from then on."""
-        if self.choice.backend_class.needs_self_test:
-            try:
-                return attempt()
-            except Exception as error:
-                self.choice = after_failure(self.choice, error)
-        return attempt()
+
+def _is_trained(tensor: Tensor) -> bool:
+    """A buffer, such as a mask for attention, may well hold infinities."""
+    return isinstance(tensor, nn.Parameter) and tensor.is_floating_point()

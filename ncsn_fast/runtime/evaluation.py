@@ -1,58 +1,81 @@
-"""One evaluation of the network on any batch, with current weights and safe from overflow."""
+"""One run of a plan, with current weights and safe from overflow."""
 
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ncsn_fast.compiler.operations import Plan
 from ncsn_fast.runtime.captured import Work
-from ncsn_fast.runtime.chunks import in_chunks
+from ncsn_fast.runtime.chunks import within_memory
 from ncsn_fast.runtime.compiled import CompiledModule, running_on
+from ncsn_fast.runtime.precision import origin_of
 
 
-def is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+class Results(NamedTuple):
+    outputs: list[Tensor]
+    handed_on: Tensor | None  # as `Program.handed_on`
+
+    def are_finite(self) -> Tensor:
+        """An overflow anywhere makes one of them NaN or infinite."""
+        tensors = self.outputs if self.handed_on is None else [*self.outputs, self.handed_on]
+        sums = [t.sum(dtype=torch.promote_types(t.dtype, torch.float32)) for t in tensors]
+        return sum(sums[1:], sums[0]).isfinite()
 
 
-def evaluate_network(compiled: CompiledModule, x: Tensor, labels: Tensor, frozen: bool) -> Tensor:
-    """A new contiguous float32 tensor, not yet divided by sigma. `frozen` trusts the weights."""
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def run_plan(
+    compiled: CompiledModule, plan: Plan, inputs: list[Tensor], frozen: bool
+) -> list[Tensor]:
+    """The outputs as new contiguous tensors. `frozen` trusts the weights."""
+    device = compiled.choice.device
     with running_on(compiled.choice):
-        if is_capturing(x):  # nothing can be read back, so the checks below cannot be made
+        if is_capturing(device):  # nothing can be read back, so the checks below cannot be made
             if not frozen:
-                compiled.pack_in_users_graph(compiled.policy.last)
-            return _run(compiled, x, labels, compiled.policy.last, capturing=True)
+                compiled.pack_in_users_graph(plan, compiled.policy.last)
+            return _run(compiled, plan, inputs, compiled.policy.last, capturing=True).outputs
+        compiled.follow(plan)
 
-        def attempt(precision: str) -> Tensor:
+        def attempt(precision: str) -> Results:
             # Checking afterwards lets a GPU work while the host prepares the check.
             generation = compiled.generation
-            may_be_current = generation and x.is_cuda and not compiled.packed_in_graphs
-            output = _run(compiled, x, labels, precision) if may_be_current else None
-            if (frozen or compiled.refresh() == generation) and output is not None:
-                return output
-            return _run(compiled, x, labels, precision)
+            may_be_current = generation and device.type == "cuda" and not compiled.packed_in_graphs
+            results = _run(compiled, plan, inputs, precision) if may_be_current else None
+            if (frozen or compiled.refresh() == generation) and results is not None:
+                return results
+            return _run(compiled, plan, inputs, precision)
 
-        # An overflow anywhere reaches the output as NaN.
-        output, precision = compiled.policy.run(x, attempt, lambda y: y.sum().isfinite())
-        compiled.count_fallback(precision, len(x))
-        return output
+        x = max(inputs, key=lambda tensor: (tensor.ndim, tensor.numel()))
+        results, precision = compiled.policy.run(x, origin_of(plan), attempt, Results.are_finite)
+        compiled.count_fallback(precision, plan.images)
+        return results.outputs
 
 
 def _run(
-    compiled: CompiledModule, x: Tensor, labels: Tensor, precision: str, capturing: bool = False
-) -> Tensor:
-    limit = compiled.chunk_size(compiled.plan(tuple(x.shape[1:])))
-    output = torch.empty(x.shape, dtype=torch.float32, device=x.device)
-    labels = labels.expand(len(x))
-
-    def run_chunk(part: slice) -> None:
-        work = Work((part.stop - part.start, *x.shape[1:]), precision)
+    compiled: CompiledModule,
+    plan: Plan,
+    inputs: list[Tensor],
+    precision: str,
+    capturing: bool = False,
+) -> Results:
+    def run(chunk: int) -> Results:
+        work = Work(plan, precision, chunk)
         with nullcontext(compiled.pin(work)) if capturing else compiled.lease(work) as captured:
             program = captured.program
-            program.x.copy_(x[part])
-            program.labels.copy_(labels[part])
+            for target, value in zip(program.inputs, inputs, strict=True):
+                if value.device != target.device and value.numel() == 1:
+                    target.fill_(value.item())  # a fill can be captured, where a copy cannot
+                else:
+                    target.copy_(value)
             (program.run if capturing else captured.replay)()
-            output[part] = program.output
+            pairs = zip(program.outputs, plan.outputs, strict=True)
+            outputs = [output.to(node.dtype, copy=True) for output, node in pairs]
+            return Results(
+                outputs, None if program.handed_on is None else program.handed_on.clone()
+            )
 
-    for _ in in_chunks(len(x), limit, run_chunk, compiled.pool.clear):
-        pass
-    return output
+    return within_memory(min(plan.images, compiled.chunk_size(plan)), run, compiled.pool.clear)[0]

@@ -1,41 +1,52 @@
-"""Gradients for the fused network: the forward stays fast, and the backward recomputes it."""
+"""Gradients for a compiled call: the forward stays fast, and the backward recomputes the graph."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ncsn_fast.models.model import before_scaling
-from ncsn_fast.runtime.compiled import CompiledModule
-from ncsn_fast.runtime.evaluation import evaluate_network
+from ncsn_fast.recording.graph import Evaluator
+from ncsn_fast.recording.record import Graph
 
 
 class WithGradients(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        compiled: CompiledModule,
-        frozen: bool,
-        x: Tensor,
-        labels: Tensor,
-        *weights: Tensor,
-    ) -> Tensor:
-        ctx.architecture, ctx.names = compiled.architecture, list(compiled.weights)
-        ctx.save_for_backward(labels.clone(), x, *weights)
-        return evaluate_network(compiled, x, labels, frozen)
+    """`tensors` are the graph's inputs and then its weights."""
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        labels, *saved = ctx.saved_tensors
+    def forward(
+        ctx: Any, graph: Graph, run: Callable[[], list[Tensor]], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.graph = graph
+        ctx.set_materialize_grads(False)
+        # A tensor made in inference mode cannot be saved, but its copy can.
+        ctx.save_for_backward(*(t.clone() if t.is_inference() else t for t in tensors))
+        return tuple(run())
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        graph: Graph = ctx.graph
         differentiable = torch.is_grad_enabled()  # the caller asked for create_graph
-        needed = [ctx.needs_input_grad[2], *ctx.needs_input_grad[4:]]
-        with torch.enable_grad(), torch.autocast(upstream.device.type, enabled=False):
+        needed = ctx.needs_input_grad[2:]
+        with torch.enable_grad(), torch.autocast(graph.device.type, enabled=False):
             # Aliases make these partial derivatives, even where x came from the same weights.
-            inputs = [tensor.view_as(tensor) for tensor in saved]
-            x, *weights = (tensor.to(upstream.device, torch.float32) for tensor in inputs)
-            named = dict(zip(ctx.names, weights, strict=True))
-            output = before_scaling(ctx.architecture, named, x, labels)
-            wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
-            found = iter(torch.autograd.grad(output, wanted, upstream, create_graph=differentiable))
-        for_x, *for_weights = (next(found) if need else None for need in needed)
-        return None, None, for_x, None, *for_weights
+            aliases = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
+            evaluate = Evaluator(graph.outputs, [*graph.inputs, *graph.weights])
+            count = len(graph.inputs)
+            moved = [tensor.to(graph.device) for tensor in aliases]
+            outputs = evaluate([*(tensor.contiguous() for tensor in moved[:count]), *moved[count:]])
+            pairs = [
+                (y, g)
+                for y, g in zip(outputs, upstream, strict=True)
+                if g is not None and y.requires_grad
+            ]
+            if not pairs:
+                return (None,) * len(ctx.needs_input_grad)
+            wanted = [tensor for tensor, need in zip(aliases, needed, strict=True) if need]
+            ends, gradients = zip(*pairs, strict=True)
+            found = iter(
+                torch.autograd.grad(
+                    ends, wanted, gradients, create_graph=differentiable, allow_unused=True
+                )
+            )
+        return None, None, *(next(found) if need else None for need in needed)

@@ -1,9 +1,10 @@
 """A bounded cache of programs, each lent to one caller at a time."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
+from ncsn_fast.compiler.operations import Plan
 from ncsn_fast.runtime.captured import CapturedProgram, Work
 
 MAX_IDLE = 8
@@ -34,8 +35,11 @@ class Pool:
 
     @property
     def bytes(self) -> int:
-        programs = (item.program for _, item in self.idle)
-        return sum(program.working_bytes + 2 * program.x.nbytes for program in programs)
+        return sum(item.program.working_bytes for _, item in self.idle)
+
+    def keep_only(self, plans: Collection[Plan]) -> None:
+        with self.lock:
+            self.idle = [(work, item) for work, item in self.idle if work.plan in plans]
 
     def clear(self) -> None:
         with self.lock:

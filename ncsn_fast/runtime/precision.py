@@ -2,34 +2,41 @@
 
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ncsn_fast.backends.interface import precisions_from
+from ncsn_fast.compiler.operations import Plan
+
+Result = TypeVar("Result")
 
 # In an image whose mean is this many deviations, fp16's rounding would be much of the signal.
 FLAT_RATIO = 256
 
 
 class PrecisionPolicy:
-    """A precision that overflowed is passed over until the input's peak has halved.
+    """A precision that overflowed is passed over until the input's peak has halved."""
 
-    Inputs are measured from `origin`, the low end of the data's range.
-    """
-
-    def __init__(self, chosen: str, origin: float) -> None:
-        self.origin = origin
+    def __init__(self, chosen: str) -> None:
         self.chosen = self.last = chosen
         self.retry_below: dict[str, float] = {}
 
     def run(
-        self, x: Tensor, attempt: Callable[[str], Tensor], is_in_range: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, str]:
-        """The result of `attempt(precision)` on images x, and the precision that gave it."""
+        self,
+        x: Tensor,
+        origin: float,
+        attempt: Callable[[str], Result],
+        is_in_range: Callable[[Result], Tensor],
+    ) -> tuple[Result, str]:
+        """The result of `attempt(precision)` on images x, and the precision that gave it.
+
+        x is measured from `origin`, the low end of the data's range.
+        """
         *narrow, widest = precisions_from(self.chosen)
-        for precision in narrow if len(x) else ():
-            seen = x - self.origin
+        seen = x - origin if narrow and origin else x
+        for precision in narrow:
             limit = self.retry_below.get(precision)  # once, since other threads change it
             if limit is not None and _peak(seen) >= limit:
                 continue
@@ -42,8 +49,14 @@ class PrecisionPolicy:
                 self.last = precision
                 return result, precision
             self.retry_below[precision] = _peak(seen) / 2
-        self.last = widest if len(x) else self.chosen
+        self.last = widest
         return attempt(widest), widest
+
+
+def origin_of(plan: Plan) -> float:
+    """The input that the first layer reads as -1, which is 0 for pictures."""
+    first = next(iter(plan.images_ingested.values()))
+    return 0 if first.scale == 1 else first.centre - 1 / first.scale
 
 
 def _peak(x: Tensor) -> float:
@@ -51,7 +64,9 @@ def _peak(x: Tensor) -> float:
 
 
 def _is_flat(x: Tensor) -> Tensor:
-    deviation, mean = torch.std_mean(x.float(), (2, 3))
+    if x.ndim != 4 or not x.is_floating_point():
+        return x.new_zeros((), dtype=torch.bool)
+    deviation, mean = torch.std_mean(x.float(), (2, 3), correction=0)
     return (mean.abs().amax(1) > FLAT_RATIO * deviation.amax(1)).any()
 
 

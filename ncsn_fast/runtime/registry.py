@@ -1,32 +1,69 @@
 """What is known about each live module. It is kept on the module, so that the two die together."""
 
 import threading
+import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable
+from contextlib import suppress
+from functools import cached_property
 
 from torch import nn
 
+from ncsn_fast import FallbackWarning
 from ncsn_fast.backends.choice import Choice
-from ncsn_fast.models.architecture import Architecture
-from ncsn_fast.models.live import check_odd_size, read_architecture
-from ncsn_fast.runtime.changes import StructureWatch
+from ncsn_fast.compiler.operations import Plan
+from ncsn_fast.compiler.plan import make_plan, plan_graph
+from ncsn_fast.models.equivalence import checked_architecture, network_on_weights_of
+from ncsn_fast.models.live import looks_like_ncsn
+from ncsn_fast.models.score_graph import ScoreGraph, read_score_graph
+from ncsn_fast.recording.python_state import OWN_ATTRIBUTE
+from ncsn_fast.recording.record import Call, Recording, record
 from ncsn_fast.runtime.compiled import CompiledModule
 
-ATTRIBUTE = "_ncsn_fast"
-REMEMBERED_STRUCTURES = 2  # so that switching between train() and eval() needs no new probe
+MOST_RECORDINGS = 32
+# A module that is different on every call would spend its time being recorded. So each recording
+# after a change costs a number of calls, and without those the module runs as it is.
+RECORDING_COST, MOST_SAVED_CALLS = 32, 16 * 32
+CHANGES_TOO_OFTEN = "it, or a number that it is given, changes on nearly every call"
 
-_lock = threading.RLock()
+
+class CompiledCall:
+    """One recording, and the plans that have been made of it."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.plans: list[Plan] = []
+        self.score: ScoreGraph | None = None
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        """For the whole call. None if it has no graph, or no convolution that can be fused."""
+        graph = self.recording.graph
+        return self._kept(plan_graph(graph)) if graph else None
+
+    def as_score(self, module: nn.Module) -> tuple[ScoreGraph, Plan | None] | None:
+        """For a chain, which divides by sigma itself."""
+        if (graph := self.recording.graph) is None:
+            return None
+        self.score = self.score or read_score_graph(graph, module)
+        return self.score, self._kept(make_plan(graph.inputs, [self.score.output], graph.device))
+
+    def _kept(self, plan: Plan) -> Plan | None:
+        if plan not in self.plans:
+            self.plans.append(plan)
+        return plan if plan.convs else None
 
 
 class KnownModule:
-    """A module's architecture, and its compiled forms."""
+    """A module's recordings, and its compiled forms."""
 
-    def __init__(self, module: nn.Module, architecture: Architecture) -> None:
-        self.architecture = architecture
+    def __init__(self, module: nn.Module) -> None:
+        self.calls: list[tuple[Hashable, CompiledCall]] = []  # the most recently used first
         self.compiled: dict[Choice, CompiledModule] = {}
-        self.weights: dict[str, nn.Parameter] = {}
-        self.structures: list[StructureWatch] = []
-        # The structures refer to the module's attributes, and so to this object. Without the
+        self.saved_calls = MOST_SAVED_CALLS
+        self.warned: set[str] = set()
+        self.lock = threading.RLock()
+        # The recordings refer to the module's attributes, and so to this object. Without the
         # callback, device memory would wait for the garbage collector.
         self.owner = weakref.ref(module, lambda _: self.release())
 
@@ -35,60 +72,82 @@ class KnownModule:
         return tuple, ()
 
     def release(self) -> None:
-        self.compiled, self.weights, self.structures = {}, {}, []
+        self.calls, self.compiled = [], {}
 
-    def accept(self, module: nn.Module) -> None:
-        """Remember the module's structure, which has been found to have this architecture."""
-        self.probed_leftovers = {(0, 0)}  # of an image's sides, after all of the halvings
-        weights = dict(module.named_parameters())
-        are_the_same = all(weight is self.weights.get(name) for name, weight in weights.items())
-        if not (are_the_same and self.structures[0].weights_are_in_place()):
-            self.weights, self.structures = weights, []
-            for compiled in self.compiled.values():
-                compiled.follow(weights)
-        self.structures = [StructureWatch(module), *self.structures][:REMEMBERED_STRUCTURES]
+    def current(self, module: nn.Module, call: Call) -> CompiledCall | None:
+        """The recording of such a call, if nothing that it depends on has changed."""
+        signature = call.signature()
+        with self.lock:
+            self.saved_calls = min(self.saved_calls + 1, MOST_SAVED_CALLS)
+            for position, (known, found) in enumerate(self.calls):
+                if known == signature and found.recording.serves(call):
+                    if not found.recording.is_current(module):
+                        return None
+                    self.calls.insert(0, self.calls.pop(position))
+                    return found
+        return None
 
-    def compiled_for(self, choice: Choice, size: Sequence[int]) -> CompiledModule:
-        """To run on images of this height and width."""
-        with _lock:
-            height, width = (side % self.architecture.shrinkage for side in size)
-            if (height, width) not in self.probed_leftovers and (
-                module := self.owner()
-            ) is not None:
-                check_odd_size(module, self.architecture, (height, width))
-                self.probed_leftovers.add((height, width))
+    def can_afford(self, call: Call) -> bool:
+        """Whether to record this call. The first of its signature always is."""
+        signature = call.signature()
+        with self.lock:
+            if any(known == signature for known, _ in self.calls):
+                if self.saved_calls < RECORDING_COST:
+                    return False
+                self.saved_calls -= RECORDING_COST
+            return True
+
+    def record(self, module: nn.Module, call: Call, is_for_chain: bool) -> CompiledCall:
+        """Replaces every recording that is out of date, and frees what only those needed."""
+        with self.lock:
+            new = CompiledCall(_record_or_round_down(module, call))
+            # The new plan comes first, so that it takes over what it shares with the old ones.
+            _ = new.as_score(module) if is_for_chain else new.plan
+            valid = [entry for entry in self.calls if entry[1].recording.is_current(module)]
+            self.calls = [(call.signature(), new), *valid][:MOST_RECORDINGS]
+            if not new.recording.refusal:  # or the weights stay packed, as through training
+                for compiled in self.compiled.values():
+                    compiled.keep_only([plan for _, c in self.calls for plan in c.plans])
+            return new
+
+    def compiled_for(self, choice: Choice) -> CompiledModule:
+        with self.lock:
             if choice not in self.compiled:
-                self.compiled[choice] = CompiledModule(self.architecture, choice)
-                self.compiled[choice].follow(self.weights)
+                self.compiled[choice] = CompiledModule(choice)
             return self.compiled[choice]
 
+    def warn_of_plain_pytorch(self, reason: str) -> None:
+        """Once for each reason."""
+        if reason not in self.warned:
+            self.warned.add(reason)
+            message = f"ncsn_fast runs this module as plain PyTorch, because {reason}"
+            warnings.warn(message, FallbackWarning, stacklevel=1)
 
-def inspect_module(module: nn.Module, *, may_run: bool = True) -> KnownModule:
-    """Reads the module on first sight, and again after any change to what it is made of.
 
-    Reading it runs it, which `may_run=False` forbids.
-    """
+def _record_or_round_down(module: nn.Module, call: Call) -> Recording:
+    """The official networks fail at sizes that do not halve evenly. Ours round those down."""
+    recording = record(module, call)
+    if recording.error and looks_like_ncsn(module) and call.tensors and call.tensors[0].ndim == 4:
+        with suppress(ValueError):
+            architecture, at_even_size = checked_architecture(module)
+            if any(side % architecture.shrinkage for side in call.tensors[0].shape[2:]):
+                ours = record(network_on_weights_of(module, architecture), call)
+                at_even_size.graph = ours.graph
+                return at_even_size if ours.graph else recording
+    return recording
+
+
+_lock = threading.Lock()
+
+
+def known_module(module: nn.Module) -> KnownModule:
+    """A shallow copy of a module starts with the original's attributes, this one included."""
     with _lock:
-        known = _known_about(module)
-        if known and any(structure.is_unchanged(module) for structure in known.structures):
-            return known
-        if not may_run:
-            raise RuntimeError("the module has changed: call the score once before capturing")
-        architecture = read_architecture(module)
-        if known is None or known.architecture != architecture:
-            if known:
-                known.release()
-            known = vars(module)[ATTRIBUTE] = KnownModule(module, architecture)
-        known.accept(module)
+        known = vars(module).get(OWN_ATTRIBUTE)
+        if not isinstance(known, KnownModule) or known.owner() is not module:
+            known = vars(module)[OWN_ATTRIBUTE] = KnownModule(module)
         return known
 
 
 def compiled_forms(module: nn.Module) -> list[CompiledModule]:
-    known = _known_about(module)
-    return list(known.compiled.values()) if known else []
-
-
-def _known_about(module: nn.Module) -> KnownModule | None:
-    """A shallow copy of a module starts with the original's attributes, this one included."""
-    known = vars(module).get(ATTRIBUTE)
-    return known if isinstance(known, KnownModule) and known.owner() is module else None
+    return list(known_module(module).compiled.values())

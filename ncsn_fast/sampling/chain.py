@@ -12,7 +12,7 @@ from torch import Tensor
 from ncsn_fast.runtime.compiled import running_on
 from ncsn_fast.runtime.precision import read
 from ncsn_fast.sampling.schedule import Schedule
-from ncsn_fast.sampling.steppers import FusedSteppers, Stepper, Steppers
+from ncsn_fast.sampling.steppers import Stepper, Steppers
 
 # These networks end in a norm, so a chain that runs away need never reach infinity.
 RUNAWAY_FACTOR = 1000
@@ -35,12 +35,17 @@ Callback = Callable[[Tensor, StepInfo], Tensor | np.ndarray | None]
 
 class Chain:
     def __init__(
-        self, steppers: Steppers, schedule: Schedule, seed: Tensor, callback: Callback | None
+        self,
+        steppers: Steppers,
+        schedule: Schedule,
+        divisors: Tensor | None,
+        unit: float | None,
+        seed: Tensor,
+        callback: Callback | None,
     ) -> None:
+        """`unit` is the width of the data's range, for a network that is known to end in a norm."""
         self.steppers, self.schedule, self.seed, self.callback = steppers, schedule, seed, callback
-        self.rows = schedule.rows(steppers.divide_by_sigma, steppers.unit).to(
-            steppers.choice.device
-        )
+        self.rows, self.unit = schedule.rows(divisors).to(steppers.choice.device), unit
         one_by_one = (range(number, number + 1) for number in range(len(schedule.steps)))
         self.segments = list(one_by_one if callback else schedule.levels())
 
@@ -50,10 +55,8 @@ class Chain:
         """The last state of the chains that start at x. `advance` hears how many steps are done."""
         choice, callers_grad = self.steppers.choice, torch.is_grad_enabled()
         bound = torch.finfo(torch.float32).max
-        if isinstance(self.steppers, FusedSteppers):
-            bound = RUNAWAY_FACTOR * (
-                self.steppers.unit + self.schedule.sigmas[0] + x.abs().max().item()
-            )
+        if self.unit is not None:
+            bound = RUNAWAY_FACTOR * (self.unit + self.schedule.sigmas[0] + x.abs().max().item())
         policy, leased = self.steppers.new_policy(), dict[str, Stepper]()
 
         def is_in_range(state: Tensor) -> Tensor:
@@ -69,7 +72,9 @@ class Chain:
         with running_on(choice), ExitStack() as leases:
             x = x.to(choice.device)
             for segment in self.segments:
-                x, precision = policy.run(x, partial(attempt, x, segment), is_in_range)
+                x, precision = policy.run(
+                    x, self.steppers.origin, partial(attempt, x, segment), is_in_range
+                )
                 if read(is_in_range(x)) != [True]:
                     raise FloatingPointError(self._divergence(segment))
                 self.steppers.count_fallback(precision, len(x) * len(segment))

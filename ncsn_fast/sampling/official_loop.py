@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ncsn_fast.models.live import looks_like_ncsn
+from ncsn_fast.models.live import architecture_if_any
 from ncsn_fast.models.model import Score
 from ncsn_fast.models.settings import Ladder
 from ncsn_fast.runtime.accelerated import Accelerated, accelerate
-from ncsn_fast.runtime.registry import inspect_module
+from ncsn_fast.sampling.module_score import ModuleScore
 
 
 @torch.no_grad()
@@ -25,14 +25,13 @@ def anneal_Langevin_dynamics(
 ) -> list[Tensor]:
     """Unclamped CPU tensors: the state after every step and then the denoised one, or the last.
 
-    An NCSN or NCSNv2 module is accelerated. Any other `scorenet(x, labels)` is called as it is.
+    A module is accelerated. Any other `scorenet(x, labels)` is called as it is.
     """
     ladder = [float(sigma) for sigma in sigmas]
-    if looks_like_ncsn(scorenet):
-        assert isinstance(scorenet, nn.Module)
+    if isinstance(scorenet, nn.Module):
         if not isinstance(scorenet, Accelerated):
             scorenet = accelerate(scorenet, frozen=True)  # no user code runs below
-        scorenet = _as_score(scorenet, ladder)
+        scorenet = _as_score(scorenet, x_mod, ladder)
     x, states = x_mod, []
     for level, sigma in enumerate(ladder):
         labels = torch.full((len(x),), level, device=x.device)
@@ -57,10 +56,13 @@ def anneal_Langevin_dynamics(
     return [x.cpu()] if final_only else states
 
 
-def _as_score(network: Accelerated, ladder: list[float]) -> Score:
+def _as_score(network: Accelerated, x: Tensor, ladder: list[float]) -> Score:
     """Divides by sigma for a fork that leaves that to its sampler."""
-    architecture = inspect_module(network.module).architecture
-    if architecture.divide_by_sigma or not architecture.chain_divides(len(ladder)):
+    architecture = architecture_if_any(network.module)
+    if architecture is None or architecture.conditional or len(ladder) == 1:
         return network
-    divisors = [sigma / architecture.unit for sigma in ladder]
-    return lambda x, labels: network(x, labels) / x.new_tensor(divisors)[labels].view(-1, 1, 1, 1)
+    score = ModuleScore(network.module, architecture, tuple(x.shape), x.device)
+    if score.ends_in_division or score.reads_labels:
+        return network
+    divisors = x.new_tensor(ladder) / architecture.unit
+    return lambda x, labels: network(x, labels) / divisors[labels].view(-1, 1, 1, 1)

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from ncsn_fast.checkpoint.load import load
 from ncsn_fast.checkpoint.save import describe_module
 from ncsn_fast.models.architecture import Architecture
-from ncsn_fast.models.live import looks_like_ncsn, unwrap
+from ncsn_fast.models.live import architecture_if_any, unwrap
 from ncsn_fast.models.model import Score
 from ncsn_fast.models.settings import SamplingSettings
 from ncsn_fast.runtime.accelerated import Accelerated
-from ncsn_fast.runtime.registry import inspect_module
 
 Model = Score | str | Path
 
@@ -22,7 +21,7 @@ Model = Score | str | Path
 @dataclass(frozen=True)
 class ResolvedModel:
     score: Score
-    architecture: Architecture | None = None  # None for a function that is not our network
+    architecture: Architecture | None = None  # None unless it has the weights of NCSN or NCSNv2
     sigmas: Tensor | None = None
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
     origins: dict[str, str] = field(default_factory=dict)
@@ -45,11 +44,14 @@ def resolve_model(model: Model | ResolvedModel) -> ResolvedModel:
         asked = {"precision": model.precision, "backend": model.backend}
     weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
     device = None if weight is None else weight.device
-    if not looks_like_ncsn(model):
-        return ResolvedModel(model, sigmas=getattr(model, "sigmas", None), device=device)
-    assert isinstance(model, nn.Module)
-    module = unwrap(model)
-    known = describe_module(module, inspect_module(module).architecture)
+    module = unwrap(model) if isinstance(model, nn.Module) else None
+    architecture = None if module is None else architecture_if_any(module)
+    if module is None or architecture is None:
+        sigmas = getattr(model, "sigmas", getattr(module, "sigmas", None))
+        return ResolvedModel(
+            model if module is None else module, sigmas=sigmas, device=device, **asked
+        )
+    known = describe_module(module, architecture)
     return ResolvedModel(
         module,
         known.architecture,

@@ -16,14 +16,17 @@ from ncsn_fast.models.ladder import step_size_for_new_ladder
 from ncsn_fast.models.settings import Ladder, as_ladder, as_shape
 from ncsn_fast.progress import progress_bar, showing_setup
 from ncsn_fast.runtime.chunks import in_chunks
+from ncsn_fast.runtime.registry import known_module
 from ncsn_fast.sampling.chain import Callback, Chain
 from ncsn_fast.sampling.methods import make_schedule
+from ncsn_fast.sampling.module_score import ModuleScore
 from ncsn_fast.sampling.resolved_model import Model, ResolvedModel, resolve_model
 from ncsn_fast.sampling.space import ChainSpace
 from ncsn_fast.sampling.steppers import FunctionSteppers, FusedSteppers, Steppers
 
 PROGRESS_FORMAT = "{l_bar}{bar}| {n:.0f}/{total} [{elapsed}<{remaining}, {rate_noinv_fmt}]"
 NARROWEST_PICTURE_RANGE = 0.1  # less than that would be only a few of a PNG's 256 levels
+LIKELY_ONE_CHUNK = 64  # images; recording that batch first saves a recording of another
 
 Known = Callable[[Sequence[int]], Tensor]
 
@@ -40,8 +43,9 @@ def sample(
 ) -> Tensor:
     """Draw n images: float32 [n, C, H, W] on the CPU, in [0, 1] for pictures.
 
-    `model` is ours, a path, a live official module, or any `score(x, labels)` given `sigmas=` and
-    `shape=`. With no options this is the checkpoint's published chain, on the best device present.
+    `model` is ours, a path, a live official module or a fork of it. Any other module or function
+    `score(x, labels)` needs `sigmas=` and `shape=`. With no options this is the checkpoint's
+    published chain, on the best device present.
     Image `first + k` of a seed gets the same noise whatever n and the batch size are. `init` holds
     starting images, one or n. `progress` defaults to a bar on terminals only.
 
@@ -54,16 +58,21 @@ def sample(
         init = complex_as_channels(torch.as_tensor(init))
         if options.get("shape") is None:
             options["shape"] = init.shape[-3:] if init.ndim > 2 else init.shape[1:]
-    sampler = Sampler(model, seed=seed, **options)
+    sampler = Sampler(model, n, seed=seed, **options)
     return sampler.collect(range(first, first + n), init=init, progress=progress)
 
 
 class Sampler:
-    """A model with every option settled. See `sample` for their meaning."""
+    """A model with every option settled. See `sample` for their meaning.
+
+    `count` is how many images are likely to be asked for.
+    """
 
     def __init__(
         self,
         model: Model | ResolvedModel,
+        count: int = 1,
+        /,
         *,
         seed: int | None = None,
         steps_per_level: int | None = None,
@@ -127,13 +136,27 @@ class Sampler:
             device = ladder_device
         self.asked_precision = precision or resolved.precision
         self.choice = choose(resolve_device(device, backend), backend, self.asked_precision)
-        self.steppers: Steppers
-        if architecture is None:
-            self.steppers = FunctionSteppers(resolved.score, self.choice, self.shape)
-        else:
-            assert isinstance(resolved.score, nn.Module)
-            divides = architecture.chain_divides(len(ladder if own is None else own))
-            self.steppers = FusedSteppers(resolved.score, self.choice, self.shape, divides)
+        self.divisors: Tensor | None = None  # of the network's output, by level
+        self.steppers: Steppers = FunctionSteppers(resolved.score, self.choice, self.shape)
+        if isinstance(resolved.score, nn.Module):
+            self._compile(resolved.score, ladder, count if 0 < count <= LIKELY_ONE_CHUNK else 1)
+
+    def _compile(self, module: nn.Module, ladder: Tensor, batch: int) -> None:
+        """Use the fused kernels, unless the module cannot be recorded or has nothing to fuse."""
+        if architecture := self.resolved.architecture:
+            architecture.check_shape(self.shape)
+        score = ModuleScore(module, architecture, (batch, *self.shape), self.choice.device)
+        self.divisors = score.divisors(ladder)
+        if plan := score.first_plan:
+            if len(ladder) > (levels := plan.index_limits.get(plan.inputs[1], len(ladder))):
+                raise ValueError(f"sigmas has {len(ladder)} levels, but the weights have {levels}")
+            self.steppers = FusedSteppers(score, plan, self.choice)
+            return
+        if score.refusal and any(isinstance(layer, nn.Conv2d) for layer in module.modules()):
+            known_module(module).warn_of_plain_pytorch(score.refusal)
+        weight = next(module.parameters(), None)
+        if weight is not None and weight.device != self.choice.device:
+            self.choice = self.steppers.choice = choose(weight.device, None, None)
 
     @property
     def key(self) -> Tensor:
@@ -174,7 +197,8 @@ class Sampler:
         """
         count, steps = len(indices), len(self.schedule.steps)
         starts = None if init is None else self._checked_init(init, count)
-        chain = Chain(self.steppers, self.schedule, self.key, self.callback)
+        unit = self.space.unit if self.resolved.architecture else None
+        chain = Chain(self.steppers, self.schedule, self.divisors, unit, self.key, self.callback)
         bar = progress_bar(progress, total=count, unit=" images", bar_format=PROGRESS_FORMAT)
 
         def run_chunk(part: slice) -> Tensor:

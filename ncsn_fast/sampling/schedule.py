@@ -30,11 +30,12 @@ class Schedule:
             numbers = list(run)
             yield range(numbers[0], numbers[-1] + 1)
 
-    def rows(self, divide_by_sigma: bool, unit: float) -> Tensor:
-        """[steps, 6], as `ChainState.row`. The drift includes the division by sigma or `unit`."""
+    def rows(self, divisors: Tensor | None) -> Tensor:
+        """[steps, 6], as `ChainState.row`. Each level's drift is divided by its divisor."""
         level, drift, noise, carry = torch.tensor(self.steps, dtype=torch.float64, device="cpu").T
         sigma = drift.new_tensor(self.sigmas)[level.long()]
-        drift = drift / (sigma if divide_by_sigma else unit)
+        if divisors is not None:
+            drift = drift / divisors[level.long()]
         next_sigma = torch.cat([sigma[1:], sigma[-1:]])
         draw = torch.ones_like(level).cumsum(0)
         return torch.stack([level, draw, drift, noise, carry, next_sigma], dim=1).float()

@@ -6,17 +6,19 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 
 from ncsn_fast.backends.choice import Choice
-from ncsn_fast.backends.failures import after_failure
-from ncsn_fast.backends.interface import Action, ChainState
+from ncsn_fast.backends.failures import or_on_torch
+from ncsn_fast.backends.interface import ChainState
+from ncsn_fast.backends.program import Action
 from ncsn_fast.backends.self_test import check_update_alone
+from ncsn_fast.compiler.operations import Plan
 from ncsn_fast.models.model import Score
 from ncsn_fast.runtime.captured import Work
 from ncsn_fast.runtime.compiled import running_on
-from ncsn_fast.runtime.precision import PrecisionPolicy
-from ncsn_fast.runtime.registry import inspect_module
+from ncsn_fast.runtime.precision import PrecisionPolicy, origin_of
+from ncsn_fast.runtime.registry import known_module
+from ncsn_fast.sampling.module_score import ModuleScore
 
 FUNCTION_CHUNK_ELEMENTS = 2**18
 
@@ -32,21 +34,16 @@ class Stepper:
 class Steppers(ABC):
     """Lends steppers for one score on one device."""
 
+    choice: Choice  # the back end in use, which becomes torch if the default one fails
     chunk_size: int
-    divide_by_sigma = False  # whether the output has still to be divided by sigma
-    unit: float = 1  # what it has to be divided by otherwise
-
-    @property
-    @abstractmethod
-    def choice(self) -> Choice:
-        """The back end in use, which becomes torch if the default one fails."""
+    origin: float = 0  # the low end of the data's range
 
     @abstractmethod
     def stepper(self, batch: int, masked: bool, precision: str) -> AbstractContextManager[Stepper]:
         """`masked` steppers impose known pixels."""
 
     def new_policy(self) -> PrecisionPolicy:
-        return PrecisionPolicy("fp32", origin=0)
+        return PrecisionPolicy("fp32")
 
     def free_memory(self) -> None:  # noqa: B027
         """Drop whatever is cached."""
@@ -56,34 +53,30 @@ class Steppers(ABC):
 
 
 class FusedSteppers(Steppers):
-    """NCSN or NCSNv2, with the network and the update in one program."""
+    """A compiled module, with the network and the update in one program."""
 
-    def __init__(
-        self, module: nn.Module, choice: Choice, shape: tuple[int, ...], divide_by_sigma: bool
-    ) -> None:
-        self.shape, self.divide_by_sigma = shape, divide_by_sigma
-        known = inspect_module(module)
-        known.architecture.check_shape(shape)
-        self.compiled = compiled = known.compiled_for(choice, shape[1:])
-        self.unit = compiled.architecture.unit
-        plan = compiled.plan(shape)
+    def __init__(self, score: ModuleScore, plan: Plan, choice: Choice) -> None:
+        self.score, self.origin = score, origin_of(plan)
+        self.compiled = compiled = known_module(score.module).compiled_for(choice)
         with running_on(choice):
+            compiled.follow(plan)
             compiled.refresh()
             self.chunk_size = compiled.chunk_size(plan)
 
     @property
-    def choice(self) -> Choice:
+    def choice(self) -> Choice:  # type: ignore[override]
         return self.compiled.choice
 
     @contextmanager
     def stepper(self, batch: int, masked: bool, precision: str) -> Iterator[Stepper]:
-        work = Work((batch, *self.shape), precision, updates=True, masked=masked)
+        plan = self.score.plan(batch)
+        work = Work(plan, precision, plan.images, updates=True, masked=masked)
         with self.compiled.lease(work) as captured:
             assert captured.state is not None
             yield Stepper(captured.state, captured.replay)
 
     def new_policy(self) -> PrecisionPolicy:
-        return self.compiled.new_policy()
+        return PrecisionPolicy(self.choice.precision)
 
     def free_memory(self) -> None:
         self.compiled.pool.clear()
@@ -96,22 +89,15 @@ class FunctionSteppers(Steppers):
     """Any `score(x, labels)`, called as it is. Only the update is fused."""
 
     def __init__(self, score: Score, choice: Choice, shape: tuple[int, ...]) -> None:
-        self.score, self._choice, self.shape = score, choice, shape
+        self.score, self.choice, self.shape = score, choice, shape
         self.chunk_size = max(1, FUNCTION_CHUNK_ELEMENTS // torch.Size(shape).numel())
-
-    @property
-    def choice(self) -> Choice:
-        return self._choice
 
     @contextmanager
     def stepper(self, batch: int, masked: bool, precision: str) -> Iterator[Stepper]:
         x = torch.zeros(batch, *self.shape, dtype=torch.float32, device=self.choice.device)
         state = ChainState.blank(x, masked)
         if self.choice.backend_class.needs_self_test:
-            try:
-                check_update_alone(self.choice.backend_class, state)
-            except Exception as error:
-                self._choice = after_failure(self.choice, error)
+            or_on_torch(self, lambda: check_update_alone(self.choice.backend_class, state))
         langevin = self.choice.backend_class.langevin
 
         def step() -> None:

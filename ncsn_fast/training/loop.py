@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from ncsn_fast.backends.failures import whole_error
 from ncsn_fast.checkpoint.save import describe_module
-from ncsn_fast.models.live import read_architecture
+from ncsn_fast.models.equivalence import read_architecture
 from ncsn_fast.models.model import ScoreNetwork
 from ncsn_fast.processes import Place
 from ncsn_fast.progress import progress_bar

@@ -12,13 +12,13 @@ from ncsn_fast.checkpoint.save import describe_module
 from ncsn_fast.data.interface import Images
 from ncsn_fast.data.ranges import Range, check_suits_model
 from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.equivalence import read_architecture
 from ncsn_fast.models.ladder import (
     STEPS_PER_LEVEL,
     choose_ladder,
     choose_step_size,
     largest_distance,
 )
-from ncsn_fast.models.live import read_architecture
 from ncsn_fast.models.model import ScoreNetwork, assemble
 from ncsn_fast.models.settings import SamplingSettings, as_ladder, in_units_of
 from ncsn_fast.sampling.space import ChainSpace

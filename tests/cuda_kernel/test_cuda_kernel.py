@@ -10,18 +10,19 @@ import torch
 import triton
 
 import ncsn_fast
-from ncsn_fast.backends.gpu.bound_conv import pack_layer
-from ncsn_fast.backends.interface import Layer
-from ncsn_fast.backends.portable import TorchBackend, run_conv
+from ncsn_fast.backends.gpu.bound_conv import pack_weight
+from ncsn_fast.backends.portable import run_conv
+from ncsn_fast.backends.program import Layer
 from ncsn_fast.compiler.operations import Conv, Value
 from ncsn_fast.models.blocks import make_activation
+from ncsn_fast.recording.graph import weight_node
 from ncsn_kernels.conv import Convolution
 from ncsn_kernels.epilogue import Epilogue
 from ncsn_kernels.statistics import new_statistics
 from tests.cuda_kernel import host
 from tests.goldens import error, reference
 from tests.gpu_kernels.offline import CARDS
-from tests.gpu_kernels.rig import evaluate, every_operation
+from tests.gpu_kernels.rig import evaluate, every_operation, labels_for
 from tests.helpers import GPU_OR_CPU
 
 _cuda = pytest.importorskip("ncsn_kernels._cuda", reason="built only where nvcc is found")
@@ -41,33 +42,37 @@ def check(case, product, device="cpu"):
     images, height, width, inputs, outputs, dilation, circular, residuals, activation = case
     x, affine = torch.randn(images, height, width, inputs).half(), torch.randn(images, 2, inputs)
     added = [torch.randn(images, height, width, outputs).half() for _ in range(residuals)]
-    plain = Layer(
-        torch.randn(outputs, inputs, 3, 3) / math.sqrt(9 * inputs), torch.randn(outputs), None
+    weight, bias = (
+        torch.randn(outputs, inputs, 3, 3) / math.sqrt(9 * inputs),
+        torch.randn(1, outputs),
     )
-    values = (Value(0, channels, height, width) for channels in (inputs, outputs))
-    conv = Conv("", *values, dilation=dilation, circular=circular, activate_output=residuals == 2)
+    source, target = (Value(0, channels, height, width) for channels in (inputs, outputs))
+    options = {
+        "dilation": dilation,
+        "circular": circular,
+        "after": activation if residuals == 2 else None,
+    }
+    conv = Conv((source,), target, weight_node(weight), weight_node(bias), **options)
     prepared = x
     if activation:
         prepared = make_activation(activation)(
             x * affine[:, None, None, 0] + affine[:, None, None, 1]
         )
     planes = [tensor.permute(0, 3, 1, 2) for tensor in (prepared, *added)]
-    expected = run_conv(conv, plain, activation, planes[0], planes[1:])
+    expected = run_conv(conv, Layer(weight), bias, planes[0], planes[1:])
 
-    weight = pack_layer(conv, plain, torch.float16, split_input=False).weight
-    x, weight, bias, affine, *added = (
-        t.to(device) for t in (x, weight, plain.bias, affine, *added)
-    )
+    weight = pack_weight(weight, torch.float16, halve=False, reads_image=False)
+    x, weight, bias, affine, *added = (t.to(device) for t in (x, weight, bias, affine, *added))
     target = x.new_full((images, height, width, outputs), math.nan)
     statistics = new_statistics(target, tile_count(target))
     epilogue = Epilogue(
-        bias, tuple(added), activation or "elu", conv.activate_output, target, statistics=statistics
+        bias, tuple(added), activation or "elu", bool(conv.after), target, statistics=statistics
     )
     fused_conv(
         Convolution(x, weight, dilation, circular),
         epilogue,
         activation and affine,
-        bool(activation),
+        activation,
         product,
     )
     assert error(target.permute(0, 3, 1, 2), expected) < 1e-3
@@ -123,11 +128,10 @@ def test_a_plane_of_one_pixel_is_its_own_mean(on_host, tmp_path):
 @pytest.mark.skipif(GPU_OR_CPU.type == "cuda", reason="Triton is not being interpreted")
 def test_a_plan_with_the_kernel_among_tritons(on_host, tmp_path):
     on_host(host.build(tmp_path))
-    (plan, weights), x = every_operation(0, 32, 18, 7), torch.rand(2, 3, 18, 7)
-    expected = evaluate(TorchBackend(GPU_OR_CPU, "fp32"), plan, weights, x).output
-    assert (
-        error(evaluate(CudaBackend(GPU_OR_CPU, "fp16"), plan, weights, x).output, expected) < 3e-3
-    )
+    module, x = every_operation(0, 32), torch.rand(2, 3, 18, 7)
+    with torch.no_grad():
+        (found,) = evaluate(CudaBackend(GPU_OR_CPU, "fp16"), module, x).outputs
+        assert error(found, module(x, labels_for(x))) < 3e-3
 
 
 def test_machine_code():

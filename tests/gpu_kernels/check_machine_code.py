@@ -5,20 +5,32 @@ import sys
 
 import torch
 
-from ncsn_fast.backends.gpu.candidates import CUDNN, candidates_for
-from ncsn_fast.backends.gpu.launches import launches_for, run_all
+from bench.workloads import UNETS
+from ncsn_fast.backends.gpu.candidates import CUDNN, SMALL, candidates_for
+from ncsn_fast.backends.gpu.launches import launches_for
+from ncsn_fast.backends.program import run_all
 from ncsn_fast.checkpoint.load import circular_convs
 from ncsn_fast.models.architecture import Architecture
 from ncsn_kernels.affine import affine
 from ncsn_kernels.hash import hash_blocks
 from ncsn_kernels.langevin import langevin
 from ncsn_kernels.statistics import new_statistics
-from tests.gpu_kernels.offline import CARDS, MachineCode, compiling_for, meta_binding
+from tests.gpu_kernels.offline import (
+    CARDS,
+    MachineCode,
+    all_launches,
+    bound_layer,
+    compiling_for,
+    meta_binding,
+)
+from tests.helpers import plan_of
 
 KERNELS = {
     "affine",
     "conv",
     "epilogue",
+    "fir",
+    "group_affine",
     "hash",
     "ingest",
     "langevin",
@@ -30,15 +42,22 @@ KERNELS = {
 TENSOR_CORES = {90: "{}GMMA", 100: "UTC{}MMA"}  # with H for fp16, and Q for fp8
 CIFAR = Architecture(3, 128, norm_levels=10)
 LIDAR = Architecture(2, 128, circular_convs=circular_convs(Architecture(2, 128), "circular"))
-SITES = [  # every candidate of these layers; the first two carry the headline
-    (CIFAR, (250, 3, 32, 32), "fp16", ["res2.1.conv1", "res2.0.conv2.conv"]),
-    (CIFAR, (1, 3, 32, 32), "fp16", ["res2.1.conv1"]),
-    (CIFAR, (250, 3, 32, 32), "fp32", ["refine4.output_convs.3_2_conv"]),
-    (LIDAR, (8, 2, 64, 1024), "fp16", ["res4.1.conv2"]),
-    (Architecture(1, 24), (7, 1, 28, 28), "fp16", ["end_conv"]),
-    (CIFAR, (250, 3, 32, 32), "fp8", ["res2.1.conv1"]),
-    (Architecture(1, 24), (7, 1, 28, 28), "fp8", ["refine2.output_convs.1_1_conv"]),
+UNET = "ncsnpp-cifar10"
+LAYERS = [  # every candidate of these layers; the first two carry the headline
+    (CIFAR, (250, 32, 32), "fp16", ["res2.1.conv1", "res2.0.conv2.conv"]),
+    (CIFAR, (1, 32, 32), "fp16", ["res2.1.conv1"]),
+    (CIFAR, (250, 32, 32), "fp32", ["refine4.output_convs.3_2_conv"]),
+    (LIDAR, (8, 64, 1024), "fp16", ["res4.1.conv2"]),
+    (Architecture(1, 24), (7, 28, 28), "fp16", ["end_conv"]),
+    (CIFAR, (250, 32, 32), "fp8", ["res2.1.conv1"]),
+    (Architecture(1, 24), (7, 28, 28), "fp8", ["refine2.output_convs.1_1_conv"]),
+    # A scaled residual, and a 1x1 convolution of two maps.
+    (UNET, (), "fp16", ["all_modules.51.Conv_1", "all_modules.51.Conv_2"]),
 ]
+
+
+def plan_for(network, shape):
+    return UNETS[network].plan(250) if network == UNET else plan_of(network, *shape)
 
 
 def check_main_loop(code, card, candidate, hot, precision):
@@ -56,24 +75,27 @@ def check_main_loop(code, card, candidate, hot, precision):
 
 def check(card):
     with compiling_for(card) as kernels:
-        for architecture, shape, precision, names in SITES:
+        for network, shape, precision, names in LAYERS:
             if precision == "fp8" and card.capability < 89:
                 continue
-            binding, output = meta_binding(architecture, shape, precision)
-            for index, op in enumerate(binding.plan.operations):
-                bound = binding.bound_conv(index) if op.name in names else None
-                for candidate in candidates_for(bound, card) if bound else []:
-                    print(op.name, shape, precision, candidate, flush=True)
+            binding = meta_binding(plan_for(network, shape), precision)
+            for name in names:
+                bound = bound_layer(binding, name)
+                for candidate in candidates_for(bound, card):
+                    print(name, shape, precision, candidate, flush=True)
                     launches, start = launches_for(bound, candidate, card)[0], len(kernels)
                     run_all(launches)
                     if candidate != CUDNN:
-                        hot = architecture == CIFAR and precision != "fp32"
+                        hot = network == CIFAR and precision != "fp32"
                         code = MachineCode(kernels[start])
                         check_main_loop(code, card, candidate, hot, precision)
-        for architecture in (CIFAR, Architecture(3, 128)):
-            binding, output = meta_binding(architecture, (250, 3, 32, 32))
-            run_all(binding.launches(output, card, lambda bound, card: CUDNN))
-        bound = binding.bound_conv(0)
+        for network in (UNET, CIFAR, Architecture(3, 128)):
+            binding = meta_binding(plan_for(network, (250, 32, 32)))
+            run_all(all_launches(binding, card, lambda b, _: CUDNN if b.suits_cudnn else SMALL))
+        bound, output = (
+            bound_layer(binding, "begin_conv"),
+            torch.empty(250, 3, 32, 32, device="meta"),
+        )
         affine(
             bound.next_prologue.norm,
             new_statistics(bound.epilogue.target, 4),
@@ -88,7 +110,7 @@ def check(card):
     assert {kernel.name.removesuffix("_kernel") for kernel in kernels} == KERNELS
     for kernel in {kernel.hash: kernel for kernel in kernels}.values():
         assert kernel.metadata.shared <= card.shared_bytes, kernel.name
-        if kernel.name in ("epilogue_kernel", "pool_kernel", "prologue_kernel", "resize_kernel"):
+        if kernel.name.removesuffix("_kernel") in ("epilogue", "fir", "pool", "prologue", "resize"):
             accesses = re.findall(r"st\.global\S*", kernel.asm["ptx"])
             assert any(".v4." in access for access in accesses), f"{kernel.name}: narrow stores"
 

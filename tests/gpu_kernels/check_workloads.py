@@ -1,23 +1,24 @@
 """Compiles every benchmark workload for an H100. It needs a process with the interpreter off."""
 
-from bench.workloads import WORKLOADS
+from bench.workloads import UNETS, WORKLOADS
 from ncsn_fast.backends.gpu.candidates import candidates_for
-from ncsn_fast.backends.gpu.launches import run_all
-from tests.gpu_kernels.offline import CARDS, MachineCode, compiling_for, meta_binding
+from ncsn_fast.backends.program import run_all
+from tests.gpu_kernels.offline import CARDS, MachineCode, all_launches, compiling_for, meta_binding
 
 CARD = CARDS[90]
+ALL_WORKLOADS = WORKLOADS | UNETS
 
 
 def likeliest_launches(workload, precision="fp16"):
-    shape = workload.gpu_batch, *workload.shape
-    binding, output = meta_binding(workload.architecture, shape, precision)
-    launches = binding.launches(output, CARD, lambda bound, card: candidates_for(bound, card)[0])
-    return binding.plan, launches
+    binding = meta_binding(workload.plan(workload.gpu_batch), precision)
+    return binding.plan, all_launches(
+        binding, CARD, lambda bound, card: candidates_for(bound, card)[0]
+    )
 
 
 def check(name):
     with compiling_for(CARD) as kernels:
-        plan, launches = likeliest_launches(WORKLOADS[name])
+        plan, launches = likeliest_launches(ALL_WORKLOADS[name])
         run_all(launches)
     assert sum(kernel.name == "conv_kernel" for kernel in kernels) == len(plan.convs)
     distinct = {kernel.hash: kernel for kernel in kernels}.values()
@@ -30,5 +31,5 @@ def check(name):
 
 
 if __name__ == "__main__":
-    for name in WORKLOADS:
+    for name in ALL_WORKLOADS:
         check(name)

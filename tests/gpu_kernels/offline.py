@@ -13,10 +13,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from ncsn_fast.backends.gpu.backend import TritonBackend
-from ncsn_fast.backends.gpu.binding import Binding
+from ncsn_fast.backends.gpu.binding import Binding, Buffers
 from ncsn_fast.backends.gpu.candidates import Card
-from ncsn_fast.compiler.fuse import make_plan
-from ncsn_fast.models.model import skeleton
+from ncsn_fast.backends.program import Operands
 
 CARDS = {
     80: Card("A100", 80, 108, 163 * 1024, 40 * 2**30),
@@ -46,16 +45,21 @@ def compiling_for(card):
         yield kernels
 
 
-def meta_binding(architecture, shape, precision="fp16"):
-    """The binding of a batch [N, C, H, W], and its output, with no memory behind them."""
-    plan, backend = (
-        make_plan(architecture, *shape[2:]),
-        TritonBackend(torch.device("meta"), precision),
-    )
-    backend.load(plan, dict(skeleton(architecture).named_parameters()))
-    x = torch.empty(shape, device="meta")
-    labels = x.new_empty(len(x), dtype=torch.int32)
-    return Binding(plan, backend.layers, x, labels, backend.dtype), torch.empty_like(x)
+def meta_binding(plan, precision="fp16"):
+    """The binding of the plan's whole batch, with no memory behind it."""
+    device = torch.device("meta")
+    backend = TritonBackend(device, precision)
+    operands = Operands.around(plan, *backend.load(plan), device, exports_float32=False)
+    buffers = Buffers(plan, plan.images, backend.dtype, device)
+    return Binding(operands, buffers, slice(0, plan.images))
+
+
+def all_launches(binding, card, choose):
+    return [launch for stage in binding.launches(card, choose) for launch in stage]
+
+
+def bound_layer(binding, name):
+    return next(binding.bound_conv(conv) for conv in binding.plan.convs if conv.name == name)
 
 
 class MachineCode:

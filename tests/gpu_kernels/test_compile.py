@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from bench.workloads import WORKLOADS
-from tests.gpu_kernels.check_workloads import likeliest_launches
+from ncsn_fast.compiler.summary import unfused_flops
+from tests.gpu_kernels.check_workloads import ALL_WORKLOADS, likeliest_launches
 from tests.gpu_kernels.offline import CARDS
 from tests.helpers import run
 
@@ -30,16 +30,17 @@ def test_a_first_call_compiles_all_of_its_kernels_ahead(tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", ALL_WORKLOADS)
 def test_every_workload_plans_onto_our_kernels(name):
-    plan, launches = likeliest_launches(WORKLOADS[name])
-    modules = [launch.func.__module__ for launch in launches[:-1]]  # the last copies out
+    plan, launches = likeliest_launches(ALL_WORKLOADS[name])
+    modules = [launch.func.__module__ for launch in launches if launch.func.__name__ != "copy_"]
     assert all(module.startswith("ncsn_kernels.") for module in modules)
     assert modules.count("ncsn_kernels.conv") == len(plan.convs)
+    assert unfused_flops(plan)["conv2d"] < 0.02 * plan.flops * plan.images
 
 
 @pytest.mark.slow
 def test_every_workload_compiles():
     module = "tests.gpu_kernels.check_workloads"
     report = run(sys.executable, "-m", module, env={"TRITON_INTERPRET": None}).stdout
-    assert len(report.splitlines()) == len(WORKLOADS)
+    assert len(report.splitlines()) == len(ALL_WORKLOADS)

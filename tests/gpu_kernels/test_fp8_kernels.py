@@ -1,17 +1,27 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import triton.language as tl
 from triton.runtime import interpreter
 
 from ncsn_fast.backends.fp8 import E4M3, LARGEST
 from ncsn_fast.backends.gpu.backend import TritonBackend
 from ncsn_fast.backends.portable import TorchBackend
-from ncsn_fast.compiler.fuse import make_plan
-from ncsn_fast.compiler.operations import Conv, Plan, Value
-from ncsn_fast.models.live import read_architecture
+from ncsn_fast.models.blocks import make_activation
+from ncsn_fast.models.score_graph import score_plan
 from tests.goldens import error
-from tests.gpu_kernels.rig import CANDIDATES, CARD, evaluate, force, suited, trials, weights_of
+from tests.gpu_kernels.rig import (
+    CANDIDATES,
+    CARD,
+    Layers,
+    conv,
+    evaluate,
+    force,
+    instance_norms,
+    suited,
+    trials,
+)
 from tests.helpers import GPU_OR_CPU as DEVICE
 from tests.helpers import tiny
 
@@ -40,20 +50,24 @@ def fp8_layers(channels, activation="elu"):
 
     They stand side by side, since in a row one rounding that went the other way would spread.
     """
-    x, full = Value(0, 3, 10, 14), Value(1, 16, 10, 14)
-    a, b, c, d, e, f = (Value(k, channels, 5, 7) for k in range(2, 8))
-    operations = (
-        Conv("full", x, full),
-        Conv("a", full, a, halve=True),
-        Conv("b", a, b, circular=channels < 64, activate_input=True),
-        Conv("c", full, c, halve=True, emits_statistics=True),
-        Conv("d", c, d, "d_norm", dilation=2, activate_input=True),
-        Conv("e", c, e, "e_norm", pool="mean", residuals=(b, d)),
-        Conv("f", c, f, pool="max", residuals=(e,)),
-        Conv("out", f, Value(8, 3, 5, 7)),
+    act = make_activation(activation)
+
+    def forward(m, x, labels):
+        full = m.full(x)
+        b, c = m.b(act(F.avg_pool2d(m.a(full), 2))), F.avg_pool2d(m.c(full), 2)
+        e = b + m.d(act(m.d_norm(c, labels))) + m.e(F.avg_pool2d(m.e_norm(c, labels), 5, 1, 2))
+        return m.out(e + m.f(F.max_pool2d(c, 5, 1, 2)))
+
+    return Layers(
+        forward,
+        full=conv(3, 16),
+        **{name: conv(16, channels) for name in "ac"},
+        b=conv(channels, channels, circular=channels < 64),
+        d=conv(channels, channels, dilation=2),
+        **{name: conv(channels, channels) for name in "ef"},
+        out=conv(channels, 3),
+        **instance_norms(channels, "de"),
     )
-    plan = Plan(operations, activation)
-    return plan, weights_of(plan)
 
 
 @pytest.mark.usefixtures("guard_bands")
@@ -61,14 +75,14 @@ def fp8_layers(channels, activation="elu"):
 @pytest.mark.parametrize("channels", [40, pytest.param(128, marks=pytest.mark.slow)])
 def test_it_is_as_the_torch_back_end_defines_it(candidate, channels, monkeypatch):
     force(monkeypatch, candidate)
-    plan, weights = fp8_layers(channels)
-    x, engine = torch.rand(1, *plan.input[1:]), TritonBackend(DEVICE, "fp8")
+    module = fp8_layers(channels)
+    x, engine = torch.rand(1, 3, 10, 14), TritonBackend(DEVICE, "fp8")
     exact, defined = (
-        evaluate(TorchBackend(torch.device("cpu"), precision), plan, weights, x).output
+        evaluate(TorchBackend(torch.device("cpu"), precision), module, x).outputs[0]
         for precision in ("fp32", "fp8")
     )
-    found = evaluate(engine, plan, weights, x).output
-    assert [name for name, held in engine.layers.items() if held.weight.dtype == E4M3] == [*"bdef"]
+    (found,), (layers, _) = evaluate(engine, module, x).outputs, engine.load(module.plan(x.shape))
+    assert {conv.name for conv, held in layers.items() if held.weight.dtype == E4M3} == {*"bdef"}
     # A value at the edge of a step may round either way, so the two agree only in part.
     assert error(found, defined) < 0.4 * error(defined, exact) < 0.02
 
@@ -76,8 +90,7 @@ def test_it_is_as_the_torch_back_end_defines_it(candidate, channels, monkeypatch
 @pytest.mark.parametrize("name", ["res2.1.conv1", "refine2.output_convs.1_1_conv"])
 def test_from_fp8_to_fp8_on_operands_that_torch_rounded(name):
     model = tiny(width=24, conditional=name.startswith("res"))
-    plan, weights = make_plan(read_architecture(model), 10, 6), dict(model.named_parameters())
-    (trial,) = trials(plan, weights, "fp8", [name]).values()
+    (trial,) = trials(score_plan(model.to(DEVICE), (3, 1, 10, 6)), "fp8", [name]).values()
     assert trial.bound.convolution.source.dtype == trial.bound.next_prologue.prepared.dtype == E4M3
     assert all(map(trial.is_right, {suited(candidate, trial.bound) for candidate in CANDIDATES}))
     trial.bound.convolution.scales[0] *= 1.5
@@ -87,7 +100,6 @@ def test_from_fp8_to_fp8_on_operands_that_torch_rounded(name):
 @pytest.mark.parametrize("key", ["a.bias", "c.bias", "d_norm.embed.weight", "e_norm.embed.weight"])
 @pytest.mark.parametrize("channels", [16, 128])  # Hopper has other instructions for wide layers
 def test_a_value_past_the_range_reaches_the_output(key, channels):
-    plan, weights = fp8_layers(channels, "relu")
-    weights[key][..., -1] = 2 * LARGEST
-    x = torch.rand(1, *plan.input[1:])
-    assert evaluate(TritonBackend(DEVICE, "fp8"), plan, weights, x).output.isnan().any()
+    module, x = fp8_layers(channels, "relu"), torch.rand(1, 3, 10, 14)
+    module.get_parameter(key).data[..., -1] = 2 * LARGEST
+    assert evaluate(TritonBackend(DEVICE, "fp8"), module, x).outputs[0].isnan().any()

@@ -9,7 +9,6 @@ import torch
 import ncsn_fast
 from ncsn_fast.backends.gpu import candidates
 from ncsn_fast.backends.gpu.backend import TritonBackend
-from ncsn_fast.backends.portable import TorchBackend
 from ncsn_kernels.epilogue import Epilogue, Tile, finish
 from ncsn_kernels.statistics import merge, new_statistics
 from tests.goldens import SCORES, TRAINED, error, reference
@@ -21,7 +20,9 @@ from tests.gpu_kernels.rig import (
     evaluate,
     every_operation,
     force,
+    labels_for,
     trials,
+    unet_operations,
 )
 from tests.helpers import GPU_OR_CPU as DEVICE
 from tests.helpers import tiny
@@ -34,28 +35,49 @@ from tests.helpers import tiny
 )
 def test_every_candidate(candidate, seed, channels, height, width, guard_bands, monkeypatch):
     force(monkeypatch, candidate)
-    plan, weights = every_operation(seed, channels, height, width)
-    x = torch.rand(2, 3, height, width)
-    expected = evaluate(TorchBackend(torch.device("cpu"), "fp32"), plan, weights, x).output
-    program = evaluate(TritonBackend(DEVICE, "fp16"), plan, weights, x)
-    assert error(program.output, expected) < 3e-3
+    check_in_fp16(every_operation(seed, channels), torch.rand(2, 3, height, width), guard_bands)
+
+
+@pytest.mark.parametrize(
+    ("candidate", "first", "second", "size"),
+    [
+        (candidates.SMALL, 16, 8, (6, 10)),
+        (candidates.CUDNN, 16, 16, (4, 6)),
+        *(pytest.param(c, 64, 48, (18, 20), marks=pytest.mark.slow) for c in CANDIDATES),
+    ],
+    ids=str,
+)
+def test_a_unets_layers_in_chunks(candidate, first, second, size, guard_bands, monkeypatch):
+    force(monkeypatch, candidate)
+    check_in_fp16(unet_operations(first, second), torch.rand(3, 3, *size), guard_bands, chunk=2)
+
+
+@torch.no_grad()
+def check_in_fp16(module, x, guard_bands, chunk=None):
+    program = evaluate(TritonBackend(DEVICE, "fp16"), module, x, chunk)
+    first = program.outputs[0].clone()
+    assert error(first, module(x, labels_for(x))) < 3e-3
     assert all(t[:GUARD].isnan().all() and t[-GUARD:].isnan().all() for t in guard_bands)
-    first = program.output.clone()
     for _ in range(200 * DEVICE.type.count("cuda")):  # a race shows as a result that moves
         program.run()
-        assert torch.equal(program.output, first)
+        assert torch.equal(program.outputs[0], first)
 
 
 @pytest.mark.usefixtures("guard_bands")
-@pytest.mark.parametrize("seed", range(2, 6))
+@pytest.mark.parametrize("seed", range(2, 8))
+@torch.no_grad()
 def test_random_shapes_in_fp32(seed, monkeypatch):
     pick = random.Random(seed)
     force(monkeypatch, pick.choice([candidates.SMALL, SMALL_WHOLE_IMAGE, candidates.CUDNN]))
-    height, width = pick.randint(4, 20), pick.randint(4, 36)
-    plan, weights = every_operation(seed, pick.choice([3, 16, 40]), height, width)
-    x = torch.rand(1, 3, height, width)
-    expected = evaluate(TorchBackend(torch.device("cpu"), "fp32"), plan, weights, x).output
-    assert error(evaluate(TritonBackend(DEVICE, "fp32"), plan, weights, x).output, expected) < 2e-5
+    size, module = (
+        (pick.randint(4, 20), pick.randint(4, 36)),
+        every_operation(seed, pick.choice([3, 16, 40])),
+    )
+    if seed > 5:
+        size, module = [side // 4 * 2 for side in size], unet_operations(16, pick.choice([4, 22]))
+    x = torch.rand(1, 3, *size)
+    (found,) = evaluate(TritonBackend(DEVICE, "fp32"), module, x).outputs
+    assert error(found, module(x, labels_for(x))) < 2e-5
 
 
 @pytest.mark.parametrize(
@@ -74,7 +96,7 @@ def test_statistics_of_a_plane_with_mean_100_and_deviation_a_tenth():
     tile = Tile(16, 32, 16, 4)
     statistics, merged = new_statistics(plane, tile.count(plane)), new_statistics(plane, 1)
     epilogue = Epilogue(
-        plane.new_zeros(16), (), "elu", False, plane, stores=False, statistics=statistics
+        plane.new_zeros(1, 16), (), "elu", False, plane, stores=False, statistics=statistics
     )
     finish(plane, epilogue, tile)
     merge(statistics, merged)
@@ -85,7 +107,11 @@ def test_statistics_of_a_plane_with_mean_100_and_deviation_a_tenth():
 
 
 def test_the_trial_passes_right_candidates_and_catches_a_wrong_one():
-    for trial in trials(*every_operation(0, 24, 9, 7), "fp16").values():
+    layers = trials(unet_operations(16, 8).plan((3, 3, 4, 6)), "fp16", ["b", "c", "shortcut"])
+    for trial in (
+        *layers.values(),
+        *trials(every_operation(0, 24).plan((3, 3, 9, 7)), "fp16").values(),
+    ):
         found = candidates.candidates_for(trial.bound, CARD)
         assert all(map(trial.is_right, found)), trial.bound.conv.name
     misplaced = replace(trial.bound.convolution, dilation=2)
@@ -96,8 +122,7 @@ def test_the_trial_passes_right_candidates_and_catches_a_wrong_one():
 @pytest.mark.parametrize(("height", "width"), [(2, 2), (2, 4)])
 def test_maps_of_one_or_two_pixels(height, width):
     """A norm over them would multiply any difference between a value and its statistics by 316."""
-    plan, weights = every_operation(0, 24, height, width)
-    (trial,) = trials(plan, weights, "fp16", ["h"]).values()
+    (trial,) = trials(every_operation(0, 24).plan((3, 3, height, width)), "fp16", ["h"]).values()
     assert trial.bound.next_prologue.norm
     assert all(
         map(trial.is_right, [*candidates.candidates_for(trial.bound, CARD), SMALL_WHOLE_IMAGE])

@@ -10,7 +10,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 import ncsn_fast
 from ncsn_fast.backends.gpu.backend import TritonBackend
-from ncsn_fast.backends.gpu.launches import run_all
+from ncsn_fast.backends.program import run_all
 from tests.goldens import error
 from tests.helpers import GPU_OR_CPU, tiny
 

@@ -24,17 +24,11 @@ def _untuned(monkeypatch):
 
 @torch.no_grad()
 def build(first_bias=0.0):
-    plan, weights = every_operation(0, 8, 5, 4)
-    weights["a.bias"] += first_bias
-    backend = TritonBackend(DEVICE, "fp16")
-    backend.load(plan, weights)
+    module = every_operation(0, 8)
+    module.a.bias += first_bias
+    work = Work(module.plan((1, 3, 5, 4)), "fp16", 1, updates=True, masked=True)
     return build_and_test(
-        partial(
-            CapturedProgram, plan=plan, work=Work((1, 3, 5, 4), "fp16", updates=True, masked=True)
-        ),
-        backend,
-        plan,
-        weights,
+        partial(CapturedProgram, work=work), TritonBackend(DEVICE, "fp16"), work.plan
     )
 
 
@@ -47,7 +41,7 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
 def test_weights_that_overflow_neither_fail_it_nor_hide_a_fault(monkeypatch):
     stepper = build(first_bias=1e6)
     stepper.replay()
-    assert stepper.program.output.isnan().all()
+    assert stepper.program.outputs[0].isnan().all()
     with pytest.raises(WrongResult, match=plant(monkeypatch, "resize")):
         build(first_bias=1e6)
 

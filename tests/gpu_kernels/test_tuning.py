@@ -13,9 +13,13 @@ from ncsn_fast.backends.gpu import tuning
 from ncsn_fast.backends.gpu.backend import TritonBackend
 from ncsn_fast.backends.gpu.candidates import CUDNN, MEDIUM, SMALL
 from ncsn_fast.backends.gpu.trial import Trial
-from ncsn_fast.compiler.fuse import make_plan
 from ncsn_fast.models.architecture import Architecture
-from tests.gpu_kernels.offline import CARDS, meta_binding
+from tests.gpu_kernels.offline import CARDS, bound_layer, meta_binding
+from tests.helpers import plan_of
+
+
+def a_layer():
+    return bound_layer(meta_binding(plan_of(Architecture(3, 16), 4, 8, 8)), "res1.0.conv1")
 
 
 @pytest.fixture
@@ -32,7 +36,7 @@ def timed(monkeypatch, tmp_path):
 
 
 def test_the_fastest_right_candidate_is_kept_on_disk(timed):
-    bound = meta_binding(Architecture(3, 16), (4, 3, 8, 8))[0].bound_conv(1)
+    bound = a_layer()
     with pytest.warns(UserWarning, match="result is wrong"):
         assert tuning.best_candidate(bound, CARDS[90]) == SMALL
     tuning._winners.clear()
@@ -65,9 +69,9 @@ def test_a_card_that_triton_cannot_use_gets_torch(capability, failure, cause, mo
 
 def test_an_image_past_32_bit_offsets_is_refused():
     backend = TritonBackend(torch.device("meta"), "fp16")
-    backend.check_plan(make_plan(Architecture(1, 16), 2**13, 2**13))
+    backend.check_plan(plan_of(Architecture(1, 16), 1, 2**13, 2**13))
     with pytest.raises(ValueError, match=r"limit of 2\^30"):
-        backend.check_plan(make_plan(Architecture(1, 16), 2**13, 2**13 + 2))
+        backend.check_plan(plan_of(Architecture(1, 16), 1, 2**13, 2**13 + 2))
 
 
 def test_running_out_of_memory_is_not_held_against_a_candidate(timed, monkeypatch):
@@ -76,6 +80,4 @@ def test_running_out_of_memory_is_not_held_against_a_candidate(timed, monkeypatc
 
     monkeypatch.setattr(Trial, "is_right", fail)
     with pytest.raises(torch.OutOfMemoryError):
-        tuning.best_candidate(
-            meta_binding(Architecture(3, 16), (4, 3, 8, 8))[0].bound_conv(1), CARDS[90]
-        )
+        tuning.best_candidate(a_layer(), CARDS[90])

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 
 from ncsn_fast.backends.fp8 import E4M3, round_inputs
 from ncsn_fast.backends.interface import ChainState, pad_to
-from ncsn_fast.backends.portable import TorchBackend
+from ncsn_fast.backends.portable import TorchBackend, normalise
+from ncsn_fast.compiler.operations import INSTANCE_EPSILON
 from ncsn_fast.models.blocks import make_activation
-from ncsn_fast.models.norm import EPSILON, instance_norm_plus
+from ncsn_fast.recording.fir import upfirdn2d
 from ncsn_kernels import epilogue
 from tests.stand_in.streams import current, current_stream
 from tests.stand_in.tensors import card_of, tensors_in, unobserved
@@ -25,7 +26,7 @@ def run(kernel, *arguments, grid, warmup, **named):
 
     def work():
         with unobserved():
-            globals()[kernel.fn.__name__](**named)
+            globals()[kernel.fn.__name__](grid=grid, **named)
 
     if not warmup:
         current_stream().submit(work, f"{kernel.fn.__name__} {grid} {named.get('flags')}")
@@ -44,16 +45,21 @@ def _normalised(source, statistics, table, labels, REAL_CHANNELS, **_):
     x = _planes(source)
     if table is None:
         return x
+    if statistics is None:
+        return x * table[:, 0, :, None, None] + table[:, 1, :, None, None]
     assert statistics.isfinite().all() or not x.isfinite().all(), "no one gathered the statistics"
-    rows = table[labels.clamp(max=len(table) - 1), :, :REAL_CHANNELS]
-    return pad_to(instance_norm_plus(x[:, :REAL_CHANNELS], rows), *x.shape[1:])
+    normalised = normalise(x[:, :REAL_CHANNELS], table[labels], REAL_CHANNELS, INSTANCE_EPSILON)
+    return pad_to(normalised, *x.shape[1:])
 
 
-def _finish(y, *, bias, first, second, target, activated, statistics, flags, ACTIVATION, **_):
+def _finish(
+    y, *, bias, scale, first, second, target, activated, statistics, flags, ACTIVATION, **_
+):
     activate = make_activation(ACTIVATION)
-    y = y + bias[:, None, None]
+    y = y + bias[..., None, None]
     for flag, residual in ((epilogue.ADD_FIRST, first), (epilogue.ADD_SECOND, second)):
         y = y + _planes(residual) if flags & flag.value else y
+    y = y * (scale or 1)
     if flags & epilogue.ACTIVATE.value:
         y = activate(y) + 0 * y
     if flags & epilogue.STATISTICS.value:
@@ -66,8 +72,9 @@ def _finish(y, *, bias, first, second, target, activated, statistics, flags, ACT
         _store(activated, activate(y))
 
 
-def conv_kernel(source, weight, scales, dilation, INPUTS, KERNEL, CIRCULAR, **rest):
-    filters = _planes(weight.reshape(len(weight), KERNEL, KERNEL, -1)[..., :INPUTS])
+def conv_kernel(source, appended, weight, scales, dilation, KERNEL, CIRCULAR, **rest):
+    source = source if appended is None else torch.cat([source, appended], 3)
+    filters = _planes(weight.reshape(len(weight), KERNEL, KERNEL, -1)[..., : source.shape[3]])
     padding = [dilation * ((KERNEL - 1) // 2)] * 4
     x = F.pad(_planes(source), padding, "circular" if CIRCULAR else "constant")
     y = F.conv2d(x, filters, stride=2 - KERNEL % 2, dilation=dilation)
@@ -99,10 +106,18 @@ def resize_kernel(source, target, **_):
     _store(target, F.interpolate(_planes(source), size, mode="bilinear", align_corners=True))
 
 
-def ingest_kernel(x, target, centre, scale, **_):
+def fir_kernel(source, target, taps, pad, UP, DOWN, **_):
+    whole = upfirdn2d(_planes(source), taps, UP, DOWN, (pad, len(taps) + DOWN))
+    _store(target, whole[..., : target.shape[1], : target.shape[2]])
+
+
+def ingest_kernel(x, target, centre, scale, SPLITS, **_):
     x = (x - centre) * scale
     rounded = x.to(target.dtype).float()
-    _store(target, pad_to(torch.cat([rounded, x - rounded], 1), target.shape[3], *x.shape[2:]))
+    _store(
+        target,
+        pad_to(torch.cat([rounded, x - rounded][: 1 + SPLITS], 1), target.shape[3], *x.shape[2:]),
+    )
 
 
 def langevin_kernel(x, output, known, row, indices, seed, **_):
@@ -110,21 +125,33 @@ def langevin_kernel(x, output, known, row, indices, seed, **_):
 
 
 def affine_kernel(target, statistics, table, labels, **_):
-    gamma, alpha, beta = table[labels.clamp(max=len(table) - 1)].unbind(1)
     count, mean, squares = statistics[:, 0].unbind(1)
-    scale = gamma * (squares / count + EPSILON).rsqrt()
-    at_mean = instance_norm_plus(mean[..., None, None], torch.stack([gamma, alpha, beta], 1))
+    scale = table[labels, 0] * (squares / count + INSTANCE_EPSILON).rsqrt()
+    at_mean = normalise(mean[..., None, None], table[labels], mean.shape[1], INSTANCE_EPSILON)
     target.copy_(torch.stack([scale, at_mean.flatten(1) - scale * mean], 1))
 
 
-def fused_conv(convolution, finishing, affine, activates, product):
+def group_affine_kernel(
+    target, statistics, appended, table, labels, epsilon, grid, GROUP_CHANNELS, **_
+):
+    channels = grid[1] * GROUP_CHANNELS
+    both = torch.cat([part[:, 0] for part in (statistics, appended) if part is not None], 2)
+    count, means, squares = both[..., :channels].unflatten(2, (grid[1], -1)).unbind(1)
+    mean = means.mean(2, keepdim=True)
+    variance = (squares / count + (means - mean).square()).mean(2, keepdim=True)
+    gain, _, shift = table[labels, :, :channels].unflatten(2, (grid[1], -1)).unbind(1)
+    scale = gain * (variance + epsilon).rsqrt()
+    target[..., :channels] = torch.stack([scale, shift - scale * mean], 1).flatten(2)
+
+
+def fused_conv(convolution, finishing, affine, before, product):
     """Replaces the launcher of the CUDA kernel."""
 
     def work():
         with unobserved():
             x = convolution.source.float()
             x = x if affine is None else x * affine[:, None, None, 0] + affine[:, None, None, 1]
-            x = make_activation(finishing.activation)(x) if activates else x
+            x = make_activation(before)(x) if before else x
             tile = epilogue.Tile(1, 1, 1, 1)
             arguments = convolution.arguments(tile, False) | finishing.arguments(tile)
             conv_kernel(**arguments | {"source": x, "table": None})

@@ -23,7 +23,18 @@ def test_the_scenarios(marks):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    ["on_a_gpu", "accelerate", "changes", "editing", "fp8", "fp16_range", "noise", "gpu_check"],
+    [
+        "on_a_gpu",
+        "accelerate",
+        "changes",
+        "editing",
+        "fp8",
+        "fp16_range",
+        "noise",
+        "gpu_check",
+        "unets",
+        "python_code",
+    ],
 )
 def test_what_the_gpu_check_will_run(name):
     too_large = "full_chunk or large_inputs"

@@ -1,18 +1,18 @@
 """Triton kernels and cuDNN, chosen layer by layer on the device, under a CUDA graph."""
 
-from functools import partial
+from functools import cached_property
 
-import torch
 from torch import Tensor
 
-from ncsn_fast.backends.gpu.binding import Binding, largest_map
-from ncsn_fast.backends.gpu.bound_conv import pack_layer
+from ncsn_fast.backends.fp8 import E4M3
+from ncsn_fast.backends.gpu.binding import Binding, Buffers, largest_map
+from ncsn_fast.backends.gpu.bound_conv import pack_weight
 from ncsn_fast.backends.gpu.candidates import Card
 from ncsn_fast.backends.gpu.graphs import Graph
-from ncsn_fast.backends.gpu.launches import run_all
 from ncsn_fast.backends.gpu.tuning import tune
 from ncsn_fast.backends.hashing import HashKernel
-from ncsn_fast.backends.interface import Action, Backend, ChainState, Layer
+from ncsn_fast.backends.interface import Backend, ChainState, Packing
+from ncsn_fast.backends.program import Action, Operands
 from ncsn_fast.compiler.operations import Conv, Plan
 from ncsn_kernels.hash import hash_blocks
 from ncsn_kernels.langevin import langevin
@@ -25,25 +25,33 @@ MOST_IMAGE_ELEMENTS = 2**30  # offsets within an image are 32-bit, with room for
 class TritonBackend(Backend):
     needs_self_test = True
 
-    def __init__(self, device: torch.device, precision: str) -> None:
-        super().__init__(device, precision)
-        self.card = Card.of(device)
+    @cached_property
+    def card(self) -> Card:
+        return Card.of(self.device)
 
-    def pack(self, conv: Conv, plain: Layer, is_first: bool) -> Layer:
-        return pack_layer(conv, plain, self.dtype, split_input=is_first)
+    def pack(self, packing: Packing, weight: Tensor) -> Tensor:
+        dtype = E4M3 if packing.in_fp8 else self.dtype
+        return pack_weight(weight, dtype, packing.halve, packing.reads_image)
 
     def check_plan(self, plan: Plan) -> None:
         if largest_map(plan) > MOST_IMAGE_ELEMENTS:
             raise ValueError("a feature map of this image would pass the limit of 2^30 values")
 
-    @property
-    def binding_class(self) -> type[Binding]:
-        return Binding
+    def on_cuda_kernel(self, plan: Plan) -> set[Conv]:
+        return set()
 
-    def bind(self, plan: Plan, x: Tensor, labels: Tensor, output: Tensor) -> tuple[Action, int]:
-        binding = self.binding_class(plan, self.layers, x, labels, self.dtype)
-        launches = binding.launches(output, self.card, tune(binding, output, self.card))
-        return partial(run_all, launches), binding.bytes
+    def bind(
+        self, plan: Plan, operands: Operands, parts: list[slice]
+    ) -> tuple[list[list[Action]], int]:
+        chunk = max(part.stop - part.start for part in parts)
+        buffers = Buffers(plan, chunk, self.dtype, self.device)
+        stages: list[list[Action]] = [[] for _ in plan.fused_stages]
+        for part in parts:
+            binding = Binding(operands, buffers, part, self.on_cuda_kernel(plan))
+            launches = binding.launches(self.card, tune(binding, self.card))
+            for stage, own in zip(stages, launches, strict=True):
+                stage += own
+        return stages, buffers.bytes
 
     def chunk_size(self, plan: Plan) -> int:
         """Whole waves of images, where there are enough."""

@@ -1,20 +1,33 @@
-"""From a plan to a list of launches over device buffers."""
+"""From a plan's fused stages to lists of launches over device buffers."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from functools import partial
 from itertools import cycle
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ncsn_fast.backends.gpu.bound_conv import BoundConv, NextPrologue, padded
-from ncsn_fast.backends.gpu.candidates import Candidate, Card
-from ncsn_fast.backends.gpu.launches import Launches, launches_for
-from ncsn_fast.backends.interface import Action, Layer
-from ncsn_fast.compiler.operations import Conv, Plan, Value
+from ncsn_fast.backends.gpu.bound_conv import BoundConv, NextPrologue, OwnPrologue
+from ncsn_fast.backends.gpu.candidates import CUDNN, Candidate, Card
+from ncsn_fast.backends.gpu.launches import launches_for, sum_launches
+from ncsn_fast.backends.interface import padded
+from ncsn_fast.backends.program import Action, Operands
+from ncsn_fast.compiler.operations import (
+    Conv,
+    Export,
+    Filter,
+    Ingest,
+    Operation,
+    Plan,
+    Resize,
+    Value,
+)
+from ncsn_kernels.affine import affine, group_affine
 from ncsn_kernels.conv import Convolution
 from ncsn_kernels.epilogue import Epilogue
+from ncsn_kernels.fir import fir
 from ncsn_kernels.ingest import ingest
 from ncsn_kernels.pool import pool
 from ncsn_kernels.prologue import Norm, prologue
@@ -24,100 +37,202 @@ Chooser = Callable[[BoundConv, Card], Candidate]
 
 
 def largest_map(plan: Plan) -> int:
-    return max(padded(value.channels) * value.pixels for value in plan.values)
+    values = [*plan.values, *(conv.source for conv in plan.convs)]
+    return max(padded(value.channels) * value.pixels for value in values)
+
+
+class Buffers:
+    """The feature maps that all chunks of a batch use in turn: [N, H, W, C], C padded by zeros."""
+
+    def __init__(self, plan: Plan, images: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.plan, self.dtype, self.device, self.bytes = plan, dtype, device, 0
+        shared = {buffer: v for v, buffer in plan.buffers.items() if v not in plan.lasting}
+        self.shared = {buffer: self.new_map(value, images) for buffer, value in shared.items()}
+        self.scratch = [allocate((images * largest_map(plan),), dtype, device) for _ in range(2)]
+        self.bytes += sum(tensor.nbytes for tensor in self.scratch)
+
+    def new_map(self, value: Value, images: int) -> Tensor:
+        channels = padded(value.channels * (2 if value in self.plan.images_ingested else 1))
+        dtype = torch.float32 if value in self.plan.only_exported else self.dtype
+        tensor = allocate((images, *value[2:], channels), dtype, self.device)
+        self.bytes += tensor.nbytes
+        return tensor
 
 
 class Binding:
-    """Feature maps are [N, H, W, C], with C padded by zeros.
+    """One chunk of the batch.
 
-    A convolution cannot apply its own prologue without repeating it for every tap. So prologues go
-    to two scratch maps in turn, written by the preceding convolution where that can be arranged.
+    A Triton convolution cannot apply its own prologue without repeating it for every tap. So
+    prologues go to two scratch maps in turn, written by the preceding convolution where possible.
     """
 
     def __init__(
-        self, plan: Plan, layers: Mapping[str, Layer], x: Tensor, labels: Tensor, dtype: torch.dtype
+        self,
+        operands: Operands,
+        buffers: Buffers,
+        part: slice,
+        on_cuda_kernel: Collection[Conv] = (),
     ) -> None:
-        self.plan, self.layers, self.x, self.labels = plan, layers, x, labels
-        buffers: dict[int, Tensor] = {}
-        for value, buffer in plan.buffers.items():
-            if buffer not in buffers:
-                channels = padded(value.channels * (2 if value == plan.input else 1))
-                kind = torch.float32 if value == plan.output else dtype
-                buffers[buffer] = allocate((len(x), *value[2:], channels), kind, x.device)
-        self.maps = {value: buffers[buffer] for value, buffer in plan.buffers.items()}
+        self.plan = plan = buffers.plan
+        self.operands, self.part, self.on_cuda_kernel = operands, part, on_cuda_kernel
+        images = part.stop - part.start
+        self.maps = {
+            value: buffers.new_map(value, images)
+            if value in plan.lasting
+            else buffers.shared[buffer][:images]
+            for value, buffer in plan.buffers.items()
+        }
+        self.first_rows = torch.zeros(images, dtype=torch.int64, device=buffers.device)
         self.readers = Counter(value for op in plan.operations for value in op.reads)
-        scratch = [allocate((len(x) * largest_map(plan),), dtype, x.device) for _ in range(2)]
-        self.bytes = sum(tensor.nbytes for tensor in (*buffers.values(), *scratch))
+        # A kernel is compiled for one activation, so layers that have none share the commonest.
+        activations = Counter(conv.before for conv in plan.convs if conv.before)
+        self.usual_activation = max(activations, key=activations.__getitem__, default="elu")
         self.prepared: dict[Conv, Tensor] = {}
-        for conv, flat in zip(filter(self.needs_scratch, plan.convs), cycle(scratch), strict=False):
-            source, operands = self.maps[conv.source], flat.view(layers[conv.name].weight.dtype)
-            self.prepared[conv] = operands[: source.numel()].view(source.shape)
+        scratch = cycle(buffers.scratch)
+        for conv in filter(self._needs_scratch, plan.convs):
+            shape = torch.Size([images, *conv.source[2:], padded(conv.source.channels)])
+            flat = next(scratch).view(operands.layers[conv].weight.dtype)
+            self.prepared[conv] = flat[: shape.numel()].view(shape)
+        self.next_readers = self._next_readers()
+        self.affines = {
+            op: self.first_rows.new_zeros(
+                images, 2, padded(op.source.channels), dtype=torch.float32
+            )
+            for op in plan.operations
+            if isinstance(op, Conv) and op.norm and (not op.has_instance_norm or self._is_fused(op))
+        }
         self.statistics: dict[Value, Tensor | None] = {}
-        self.served: set[Conv] = set()  # those whose prologue an earlier convolution runs
 
-    def needs_scratch(self, conv: Conv) -> bool:
-        return conv.has_prologue
+    def _is_fused(self, conv: Conv) -> bool:
+        """Whether the CUDA kernel applies its prologue."""
+        return conv in self.on_cuda_kernel and conv not in self.prepared
 
-    def launches(self, output: Tensor, card: Card, choose: Chooser) -> list[Action]:
-        plan, maps = self.plan, self.maps
-        launches: list[Action] = [partial(ingest, self.x, maps[plan.input], *plan.input_map)]
-        for index, op in enumerate(plan.operations):
-            if not isinstance(op, Conv):
-                launches.append(partial(resize, maps[op.source], maps[op.target]))
-                continue
-            if op in self.prepared and op not in self.served:
-                launches.append(self._prologue(op))
-            added, self.statistics[op.target] = self.conv_launches(index, card, choose)
-            launches += added
-        planes = maps[plan.output][..., : plan.output.channels].permute(0, 3, 1, 2)
-        return [*launches, partial(output.copy_, planes)]  # type: ignore[list-item]
+    def _needs_scratch(self, conv: Conv) -> bool:
+        if conv in self.on_cuda_kernel:
+            return bool(conv.pool) or len(conv.sources) > 1
+        return conv.has_prologue or (len(conv.sources) > 1 and (conv.kernel > 1 or conv.halve))
 
-    def conv_launches(self, index: int, card: Card, choose: Chooser) -> Launches:
-        bound = self.bound_conv(index)
-        if reader := self._next_reader(index):
-            self.served.add(reader)
-        return launches_for(bound, choose(bound, card), card)
+    def _next_readers(self) -> dict[Conv, Conv]:
+        """For a convolution, the next layer with a prologue, if it can run that on its target."""
+        found = {}
+        for stage in self.plan.fused_stages:
+            writers: dict[Value, Conv] = {}
+            for op in (op for op in stage if isinstance(op, Conv) and op.weight):
+                if op in self.prepared:
+                    writer, writers = writers.get(op.sources[0]), {}
+                    is_simple = op.has_instance_norm if op.norm else len(op.sources) == 1
+                    activations = {writer and writer.after, op.before} - {None}
+                    if writer and is_simple and not op.pool and len(activations) < 2:
+                        found[writer] = op
+                if op not in self.on_cuda_kernel:
+                    writers[op.target] = op
+        return found
 
-    def bound_conv(self, index: int) -> BoundConv:
-        conv, reader = self.plan.operations[index], self._next_reader(index)
-        assert isinstance(conv, Conv)
-        layer, source = self.layers[conv.name], self.prepared.get(conv, self.maps[conv.source])
-        epilogue = Epilogue(
-            bias=layer.bias,
+    def launches(self, card: Card, choose: Chooser) -> list[list[Action]]:
+        """For each fused stage."""
+        return [
+            [launch for op in stage for launch in self._launches(op, card, choose)]
+            for stage in self.plan.fused_stages
+        ]
+
+    def _launches(self, op: Operation, card: Card, choose: Chooser) -> list[Action]:
+        maps, tensors = self.maps, self.operands.tensors
+        if isinstance(op, Ingest):
+            mapping = op.centre, op.scale, op.is_image
+            return [partial(ingest, tensors[op.tensor][self.part], maps[op.target], *mapping)]
+        if isinstance(op, Export):
+            planes = maps[op.source][..., : op.source.channels].permute(0, 3, 1, 2)
+            return [partial(tensors[op.tensor][self.part].copy_, planes)]
+        if isinstance(op, Resize):
+            return [partial(resize, maps[op.source], maps[op.target])]
+        if isinstance(op, Filter):
+            options = tensors[op.taps], op.up, op.down, op.pad[0]
+            return [partial(fir, maps[op.source], maps[op.target], *options)]
+        before = self._affine_launches(op)
+        if op.weight:
+            if op in self.prepared and op not in self.next_readers.values():
+                before += self._prologue_launches(op, self.prepared[op])
+            bound = self.bound_conv(op)
+            launches, self.statistics[op.target] = launches_for(bound, choose(bound, card), card)
+            return before + launches
+        source, has_prologue = maps[op.sources[0]], op.has_prologue or len(op.sources) > 1
+        if has_prologue:
+            before += self._prologue_launches(op, source := maps[op.target])
+            if not op.emits_statistics:
+                return before
+        epilogue = self._epilogue(op, stores=not has_prologue)
+        tile = CUDNN.tile_for(epilogue.target)
+        launches, self.statistics[op.target] = sum_launches(
+            source, epilogue, tile, op.emits_statistics
+        )
+        return before + launches
+
+    def bound_conv(self, conv: Conv) -> BoundConv:
+        reader, (weight, scales) = self.next_readers.get(conv), self.operands.layers[conv]
+        sources = (
+            [self.prepared[conv]] if conv in self.prepared else [self.maps[v] for v in conv.sources]
+        )
+        epilogue, next_prologue, own_prologue = self._epilogue(conv, stores=True), None, None
+        if reader:
+            is_read = bool(reader.norm) or self.readers[conv.target] > 1
+            epilogue = self._epilogue(conv, is_read, reader.before)
+            next_prologue = NextPrologue(
+                self._norm(reader), bool(reader.before), self.prepared[reader]
+            )
+        if self._is_fused(conv):
+            own_prologue = OwnPrologue(self.affines.get(conv), conv.before)
+        elif conv in self.on_cuda_kernel:
+            own_prologue = OwnPrologue(None, None)
+        convolution = Convolution(
+            sources[0], weight, conv.dilation, conv.circular, scales, *sources[1:]
+        )
+        return BoundConv(conv, convolution, epilogue, next_prologue, own_prologue)
+
+    def _epilogue(self, conv: Conv, stores: bool, next_activation: str | None = None) -> Epilogue:
+        return Epilogue(
+            bias=self.operands.bias(conv, self.part),
             residuals=tuple(self.maps[value] for value in conv.residuals),
-            activation=self.plan.activation,
-            activates=conv.activate_output,
+            activation=conv.after or next_activation or self.usual_activation,
+            activates=bool(conv.after),
             target=self.maps[conv.target],
-            stores=reader is None or bool(reader.norm) or self.readers[conv.target] > 1,
-        )
-        return BoundConv(
-            conv,
-            Convolution(source, layer.weight, conv.dilation, conv.circular, layer.scales),
-            epilogue,
-            None
-            if reader is None
-            else NextPrologue(self.norm(reader), reader.activate_input, self.prepared[reader]),
+            stores=stores,
+            scale=conv.scale,
         )
 
-    def _next_reader(self, index: int) -> Conv | None:
-        """The next layer with a prologue, if that is pointwise and applies to this target."""
-        writer, *later = self.plan.operations[index:]
-        for op in later:
-            if isinstance(op, Conv) and op in self.prepared:
-                return op if op.source == writer.target and not op.pool else None
-        return None
+    def _norm(self, conv: Conv) -> Norm | None:
+        if conv.norm is None:
+            return None
+        tensors, index = self.operands.tensors, conv.norm.labels
+        labels = tensors[index][self.part] if index else self.first_rows
+        return Norm(tensors[conv.norm.table], labels, conv.source.channels)
 
-    def norm(self, conv: Conv) -> Norm | None:
-        table = self.layers[conv.name].norm
-        return None if table is None else Norm(table, self.labels, conv.source.channels)
+    def _affine_launches(self, conv: Conv) -> list[Action]:
+        """Works out a norm that its reader cannot work out for itself."""
+        norm, table = self._norm(conv), self.affines.get(conv)
+        if norm is None or conv.norm is None or table is None:
+            return []
+        statistics: list[Any] = [self.statistics[source] for source in conv.sources]
+        if conv.has_instance_norm:
+            return [partial(affine, norm, statistics[0], table)]
+        return [partial(group_affine, norm, conv.norm.groups, conv.norm.epsilon, statistics, table)]
 
-    def _prologue(self, conv: Conv) -> Action:
-        statistics = self.statistics[conv.source] if conv.norm else None
-        common = self.maps[conv.source], self.prepared[conv], self.norm(conv), statistics
-        if conv.pool:
-            assert not conv.activate_input
-            return partial(pool, *common, conv.pool == "max")
-        return partial(prologue, *common, self.plan.activation, conv.activate_input)
+    def _prologue_launches(self, conv: Conv, target: Tensor) -> list[Action]:
+        """One for each source, which it writes to its own channels of the target."""
+        launches: list[Action] = []
+        start, activation = 0, conv.before or self.usual_activation
+        for value in conv.sources:
+            channels = slice(start, start := start + padded(value.channels))
+            norm: tuple[Norm | Tensor | None, Tensor | None] = None, None
+            if conv in self.affines:
+                norm = self.affines[conv][..., channels], None
+            elif conv.norm:
+                norm = self._norm(conv), self.statistics[value]
+            common = self.maps[value], target[..., channels], *norm
+            if conv.pool:
+                launches.append(partial(pool, *common, conv.pool == "max"))
+            else:
+                launches.append(partial(prologue, *common, activation, bool(conv.before)))
+        return launches
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

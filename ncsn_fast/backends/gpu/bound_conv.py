@@ -7,13 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ncsn_fast.backends.fp8 import E4M3
-from ncsn_fast.backends.interface import Layer, pad_to, round_up
-from ncsn_fast.compiler.operations import Conv
+from ncsn_fast.backends.interface import pad_to, padded, round_up
+from ncsn_fast.compiler.operations import CHANNEL_MULTIPLE, Conv
 from ncsn_kernels.conv import Convolution
 from ncsn_kernels.epilogue import Epilogue
 from ncsn_kernels.prologue import Norm
 
-CHANNEL_MULTIPLE = 16  # the least that a tensor core multiplies over, and twice that in fp8
+
+@dataclass(frozen=True)
+class OwnPrologue:
+    """What the CUDA kernel does to its source as it loads it."""
+
+    affine: Tensor | None  # float32 [N, 2, C]: scales and shifts
+    activation: str | None
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class BoundConv:
     convolution: Convolution
     epilogue: Epilogue  # the candidate adds `activated` and `statistics`
     next_prologue: NextPrologue | None
+    own_prologue: OwnPrologue | None = None  # only for a layer that runs on the CUDA kernel
 
     @property
     def suits_tma(self) -> bool:
@@ -46,27 +53,19 @@ class BoundConv:
 
     @property
     def suits_cudnn(self) -> bool:
-        return not self.convolution.circular and self.convolution.scales is None
+        convolution = self.convolution
+        return not convolution.circular and convolution.scales is convolution.appended is None
 
 
-def padded(channels: int) -> int:
-    return round_up(channels, CHANNEL_MULTIPLE)
-
-
-def pack_layer(conv: Conv, plain: Layer, dtype: torch.dtype, split_input: bool) -> Layer:
-    """Weights as [outputs, kernel, kernel, inputs]. `split_input` matches `ingest`'s channels."""
-    weight = plain.weight
-    if conv.halve:  # a k x k convolution and a 2x2 mean are one (k + 1) x (k + 1) of stride 2
+def pack_weight(weight: Tensor, dtype: torch.dtype, halve: bool, reads_image: bool) -> Tensor:
+    """As [outputs, kernel, kernel, inputs]. An image's channels come twice: see `ingest`."""
+    if halve:  # a k x k convolution and a 2x2 mean are one (k + 1) x (k + 1) of stride 2
         weight = F.avg_pool2d(F.pad(weight, [1] * 4), 2, stride=1)
-    if split_input:
+    if reads_image:
         weight = weight.repeat(1, 2, 1, 1)
     outputs, inputs, size, _ = weight.shape
-    in_fp8 = plain.scales is not None
-    row = round_up(inputs, CHANNEL_MULTIPLE * (2 if in_fp8 else 1))
-    weight = pad_to(weight.permute(0, 2, 3, 1), padded(outputs), size, size, row)
-    return Layer(
-        weight.contiguous().to(E4M3 if in_fp8 else dtype),
-        pad_to(plain.bias, padded(outputs)),
-        None if plain.norm is None else pad_to(plain.norm, padded(inputs)),
-        None if plain.scales is None else pad_to(plain.scales, padded(outputs)),
+    # A tensor core multiplies over 16 values at least, and over 32 in fp8.
+    row = round_up(inputs, CHANNEL_MULTIPLE * (2 if dtype == E4M3 else 1))
+    return (
+        pad_to(weight.permute(0, 2, 3, 1), padded(outputs), size, size, row).contiguous().to(dtype)
     )

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+from torch import Tensor
 
 from ncsn_fast.backends.gpu.bound_conv import BoundConv
 from ncsn_kernels.epilogue import Tile
@@ -41,30 +42,39 @@ class Card(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    design: str  # "tiles", "whole image" or "cudnn"
+    design: str  # "tiles", "whole image", "cudnn" or "cuda"
     channels: int
     pixels: int
     warps: int
     tma: bool = False
 
     def __str__(self) -> str:
-        loads = "" if self.design == "cudnn" else " tma" if self.tma else " pointers"
+        loads = "" if self.design in ("cudnn", "cuda") else " tma" if self.tma else " pointers"
         return f"{self.design} {self.channels}x{self.pixels}{loads}"
 
-    def tile(self, bound: BoundConv, card: Card) -> Tile:
-        """Cut down to the layer's size and the card's shared memory."""
-        height, width, channels = map(triton.next_power_of_2, bound.epilogue.target.shape[1:])
+    def tile_for(self, target: Tensor) -> Tile:
+        """Cut down to the size of a map [N, H, W, C]."""
+        height, width, channels = map(triton.next_power_of_2, target.shape[1:])
         columns, channels = min(width, TILE_COLUMNS), min(channels, self.channels)
         rows = max(min(height, self.pixels // columns), SMALLEST_DOT // columns)
-        warps = self.warps if channels * rows * columns >= 128 * 64 else 4
-        source = bound.convolution.source
-        stage = (channels + rows * columns) * bound.convolution.step_inputs * source.itemsize
+        return Tile(
+            channels, rows, columns, self.warps if channels * rows * columns >= 128 * 64 else 4
+        )
+
+    def tile(self, bound: BoundConv, card: Card) -> Tile:
+        """With as many stages as fit the card's shared memory."""
+        tile, source = self.tile_for(bound.epilogue.target), bound.convolution.source
+        stage = (
+            (tile.channels + tile.rows * tile.columns)
+            * bound.convolution.step_inputs
+            * source.itemsize
+        )
         # tf32x3 also keeps split copies of its operands there.
         spare = 1024 + (2 * stage if source.itemsize == 4 else 0)
         stages = min(MOST_STAGES, max(2, (card.shared_bytes - spare) // stage))
         if self.design == "tiles" and card.shared_bytes > 6 * stage + 4096 > 2**17:
             stages = 3  # two programs then fit a multiprocessor, and hide each other's epilogues
-        return Tile(channels, rows, columns, warps, stages)
+        return tile._replace(stages=stages)
 
 
 LARGE = Candidate("tiles", 128, 256, 8)
@@ -73,10 +83,13 @@ SMALL = Candidate("tiles", 64, 64, 4)
 TINY = Candidate("tiles", 64, 32, 4)
 WHOLE_IMAGE = Candidate("whole image", 128, 256, 8)
 CUDNN = Candidate("cudnn", 64, 128, 8)
+CUDA = Candidate("cuda", 128, 256, 8)
 
 
 def candidates_for(bound: BoundConv, card: Card) -> list[Candidate]:
     """The likeliest first. Each costs a compilation, so those that cannot win are left out."""
+    if bound.own_prologue:  # opt-in until it has passed the GPU check on real hardware
+        return [CUDA]
     target, next_prologue = bound.epilogue.target, bound.next_prologue
     in_fp32 = bound.convolution.source.dtype == torch.float32
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import triton
 
-from ncsn_fast.backends.gpu.launches import run_all
-from ncsn_fast.backends.interface import Action
+from ncsn_fast.backends.program import Action, run_all
 from ncsn_fast.progress import setup_bar
 from ncsn_kernels.launch import compiling_only
 

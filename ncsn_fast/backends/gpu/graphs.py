@@ -12,8 +12,7 @@ from itertools import pairwise
 import torch
 
 from ncsn_fast.backends.gpu import driver
-from ncsn_fast.backends.gpu.launches import run_all
-from ncsn_fast.backends.interface import Action
+from ncsn_fast.backends.program import Action, run_all
 
 TIMED_COPIES, TIMED_REPLAYS = 4, 5
 CAPTURE_ATTEMPTS = 5  # a device-wide `synchronize` in any thread invalidates a capture

@@ -1,5 +1,6 @@
 """The launches that run a layer by one candidate, up to the next layer's input."""
 
+import os
 from dataclasses import replace
 from functools import partial
 
@@ -7,8 +8,8 @@ from torch import Tensor
 
 from ncsn_fast.backends.gpu.bound_conv import BoundConv
 from ncsn_fast.backends.gpu.candidates import Candidate, Card
-from ncsn_fast.backends.interface import Action
 from ncsn_fast.backends.portable import convolve
+from ncsn_fast.backends.program import Action
 from ncsn_kernels.conv import Convolution, conv, conv_whole_image
 from ncsn_kernels.epilogue import Epilogue, Tile, finish
 from ncsn_kernels.prologue import prologue
@@ -18,6 +19,8 @@ Launches = tuple[list[Action], Tensor | None]  # and the target's statistics, fo
 
 
 def launches_for(bound: BoundConv, candidate: Candidate, card: Card) -> Launches:
+    if candidate.design == "cuda":
+        return _cuda_launches(bound, card)
     epilogue, next_prologue, tile = bound.epilogue, bound.next_prologue, candidate.tile(bound, card)
     target, tiles = epilogue.target, tile.count(epilogue.target)
     statistics = new_statistics(target, tiles) if bound.conv.emits_statistics else None
@@ -65,9 +68,25 @@ def with_merge(launch: Action, statistics: Tensor | None, target: Tensor) -> Lau
     return [launch, partial(merge, statistics, merged)], merged
 
 
-def run_all(launches: list[Action]) -> None:
-    for launch in launches:
-        launch()
+def sum_launches(source: Tensor, epilogue: Epilogue, tile: Tile, gathers: bool) -> Launches:
+    """An epilogue with no convolution before it. `gathers` asks for the statistics."""
+    statistics = new_statistics(source, tile.count(source)) if gathers else None
+    launch = partial(finish, source, replace(epilogue, statistics=statistics), tile)
+    return with_merge(launch, statistics, source)
+
+
+def _cuda_launches(bound: BoundConv, card: Card) -> Launches:
+    """NCSN_FAST_PRODUCT=mma lets a Hopper card check the other cards' inner product."""
+    from ncsn_kernels import fused_conv  # which exists only where nvcc was found
+
+    product = os.environ.get("NCSN_FAST_PRODUCT") or ("wgmma" if card.capability == 90 else "mma")
+    target, own = bound.epilogue.target, bound.own_prologue
+    assert own
+    gathers = bound.conv.emits_statistics
+    statistics = new_statistics(target, fused_conv.tile_count(target)) if gathers else None
+    arguments = bound.convolution, replace(bound.epilogue, statistics=statistics)
+    launch = partial(fused_conv.fused_conv, *arguments, own.affine, own.activation, product)
+    return with_merge(launch, statistics, target)
 
 
 def _with_cudnn(convolution: Convolution, epilogue: Epilogue, tile: Tile) -> None:

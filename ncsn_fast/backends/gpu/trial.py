@@ -2,19 +2,21 @@
 
 import math
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ncsn_fast.backends.fp8 import E4M3
-from ncsn_fast.backends.gpu.bound_conv import BoundConv, pack_layer
+from ncsn_fast.backends.fp8 import E4M3, round_weights
+from ncsn_fast.backends.gpu.bound_conv import BoundConv, NextPrologue, pack_weight
 from ncsn_fast.backends.gpu.candidates import Candidate, Card
 from ncsn_fast.backends.gpu.graphs import time_launches
-from ncsn_fast.backends.gpu.launches import launches_for, run_all
-from ncsn_fast.backends.interface import Layer, pad_to
-from ncsn_fast.backends.portable import run_conv, run_prologue
+from ncsn_fast.backends.gpu.launches import launches_for
+from ncsn_fast.backends.interface import pad_to
+from ncsn_fast.backends.portable import ACTIVATIONS, normalise, run_conv
+from ncsn_fast.backends.program import Layer, run_all
 from ncsn_fast.backends.self_test import image_errors
+from ncsn_fast.compiler.operations import INSTANCE_EPSILON
 
 # Relative L2 errors of an image, by the operands' format. Hopper sums fp8 with fewer bits.
 TOLERANCES = {E4M3: 1e-2, torch.float16: 2e-3, torch.float32: 5e-5}
@@ -29,47 +31,65 @@ class Trial:
         self.dtype, self.device = source.dtype, source.device
         self.generator = torch.Generator(self.device).manual_seed(0)
         self.checked = sorted({0, len(source) // 2, len(source) - 1})
-        inputs, outputs = conv.source.channels, conv.target.channels
+        outputs, target = conv.target.channels, torch.empty_like(like.epilogue.target)
 
-        weight = self._normal(outputs, inputs, conv.kernel, conv.kernel)
-        plain = Layer(weight / math.sqrt(weight[0].numel()), self._normal(outputs), None)
+        weight = self._normal(outputs, conv.source.channels, conv.kernel, conv.kernel)
+        layer = Layer(weight / math.sqrt(weight[0].numel()))
         if self.dtype == E4M3:
-            plain = plain.in_fp8()
-        layer = pack_layer(conv, plain, self.dtype, split_input=False)
-        source = self._feature_map(source, inputs)
+            rounded, scales = round_weights(layer.weight)
+            layer = Layer(rounded.float(), pad_to(scales, target.shape[3]))
+        packed = pack_weight(layer.weight, self.dtype, conv.halve, reads_image=False)
+        packed = pad_to(packed, like.convolution.weight.shape[3])
+        convolution = replace(like.convolution, weight=packed, scales=layer.scales)
+        self.bound = replace(like, convolution=convolution)
+        x = self._fill_sources()
+
+        rows = len(source) if like.epilogue.bias.stride(0) else 1
+        bias = pad_to(self._normal(rows, outputs), target.shape[3]).expand(len(source), -1)
         residuals = tuple(self._feature_map(held, outputs) for held in like.epilogue.residuals)
-        target, next_prologue = torch.empty_like(like.epilogue.target), like.next_prologue
-        self.expected = run_conv(
-            conv,
-            plain,
-            like.epilogue.activation,
-            self._planes(source, inputs),
-            [self._planes(residual, outputs) for residual in residuals],
+        added = [self._planes(residual, outputs) for residual in residuals]
+        self.expected = run_conv(conv, layer, bias[self.checked], x, added)
+        self.bound = replace(
+            self.bound,
+            epilogue=replace(like.epilogue, bias=bias, residuals=residuals, target=target),
+            next_prologue=like.next_prologue and self._random_like(like.next_prologue),
         )
-        if next_prologue:
-            norm, table = next_prologue.norm, None
-            labels = torch.arange(len(source), dtype=torch.int32, device=self.device)
-            if norm:
-                table = 1 + 0.2 * self._normal(len(norm.table), 3, outputs)
-                labels %= len(table)
-                norm = norm._replace(table=pad_to(table, target.shape[3]), labels=labels)
-            next_prologue = replace(
-                next_prologue, norm=norm, prepared=torch.empty_like(next_prologue.prepared)
-            )
-            self.prepare = partial(
-                run_prologue,
-                replace(conv, activate_input=next_prologue.activates, pool=None),
-                replace(plain, norm=table),
-                like.epilogue.activation,
-                labels=labels[self.checked],
-            )
-        weight = pad_to(layer.weight, like.convolution.weight.shape[3])
-        self.bound = BoundConv(
-            conv,
-            replace(like.convolution, source=source, weight=weight, scales=layer.scales),
-            replace(like.epilogue, bias=layer.bias, residuals=residuals, target=target),
-            next_prologue,
+
+    def _fill_sources(self) -> Tensor:
+        """Give the layer random sources. Returns the checked images as the products get them."""
+        conv, convolution, own = self.bound.conv, self.bound.convolution, self.bound.own_prologue
+        maps = {"source": conv.source.channels}
+        if convolution.appended is not None:
+            maps = {"source": conv.sources[0].channels, "appended": conv.sources[1].channels}
+        filled: Any = {
+            name: self._feature_map(getattr(convolution, name), c) for name, c in maps.items()
+        }
+        x = torch.cat([self._planes(filled[name], count) for name, count in maps.items()], 1)
+        if own and own.affine is not None:
+            own = replace(own, affine=(affine := self._normal(*own.affine.shape)))
+            scale, shift = affine[self.checked, ..., None, None].unbind(1)
+            x = x * scale + shift
+        self.bound = replace(
+            self.bound, convolution=replace(convolution, **filled), own_prologue=own
         )
+        return ACTIVATIONS[own.activation](x) if own and own.activation else x
+
+    def _random_like(self, like: NextPrologue) -> NextPrologue:
+        if norm := like.norm:
+            table = 1 + 0.2 * self._normal(len(norm.table), 3, norm.real_channels)
+            labels = torch.arange(len(norm.labels), device=self.device) % len(table)
+            norm = norm._replace(table=pad_to(table, norm.table.shape[2]), labels=labels)
+        return replace(like, norm=norm, prepared=torch.empty_like(like.prepared))
+
+    def _prepared(self, next_prologue: NextPrologue) -> Tensor:
+        """What the next layer's input should be, for the checked images."""
+        x, channels = self.expected, self.bound.conv.target.channels
+        if norm := next_prologue.norm:
+            # A norm over one or two pixels magnifies any rounding, so the reference for it starts
+            # from the values that the candidate stored.
+            stored, rows = self.bound.epilogue.target, norm.table[norm.labels[self.checked]]
+            x = normalise(self._planes(stored, channels), rows, channels, INSTANCE_EPSILON)
+        return ACTIVATIONS[self.bound.epilogue.activation](x) if next_prologue.activates else x
 
     def _normal(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, generator=self.generator, dtype=dtype, device=self.device)
@@ -103,11 +123,7 @@ class Trial:
             if not all(map(torch.equal, first, results())):
                 return False
         expected = [self.expected] if bound.epilogue.stores else []
-        if next_prologue:
-            # A norm over one or two pixels magnifies any rounding, so the reference for it starts
-            # from the values that the candidate stored.
-            source = self._planes(target, channels) if next_prologue.norm else self.expected
-            expected.append(self.prepare(source))
+        expected += [self._prepared(next_prologue)] if next_prologue else []
         tolerance = TOLERANCES[self.dtype]
         for tensor, right in zip(written, expected, strict=True):
             rounding = image_errors(right.to(E4M3).float(), right) if tensor.dtype == E4M3 else 0

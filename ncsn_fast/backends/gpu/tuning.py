@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 import triton
-from torch import Tensor
 
 import ncsn_kernels
 from ncsn_fast.backends.failures import context_is_lost, is_out_of_memory, whole_error
@@ -21,7 +20,7 @@ from ncsn_fast.backends.gpu.candidates import Candidate, Card, candidates_for
 from ncsn_fast.backends.gpu.compiling import compile_in_parallel, needed_compilations
 from ncsn_fast.backends.gpu.graphs import capture_lock
 from ncsn_fast.backends.gpu.trial import Trial
-from ncsn_fast.backends.interface import Action
+from ncsn_fast.backends.program import Action
 from ncsn_fast.files import atomic_write
 from ncsn_fast.progress import setup_bar
 
@@ -39,7 +38,9 @@ def describe(bound: BoundConv) -> str:
         "circular": conv.circular,
         "halved": conv.halve,
         f"+{len(conv.residuals)}": conv.residuals,
-        "activated": conv.activate_output,
+        "scaled": conv.scale != 1,
+        "in two maps": bound.convolution.appended is not None,
+        "activated": conv.after,
         "statistics": conv.emits_statistics,
         "unstored": not bound.epilogue.stores,
         "then norm": next_prologue and next_prologue.norm,
@@ -49,14 +50,14 @@ def describe(bound: BoundConv) -> str:
     return " ".join(text for text, applies in parts.items() if applies)
 
 
-def tune(binding: Binding, output: Tensor, card: Card) -> Chooser:
+def tune(binding: Binding, card: Card) -> Chooser:
     """Compile the binding's kernels, and time the candidates of each kind of layer not yet known.
 
     Returns the function that gives each layer's winner.
     """
-    if output.is_cpu:  # the interpreter compiles nothing, and its times mean nothing
+    if binding.first_rows.is_cpu:  # the interpreter compiles nothing, and its times mean nothing
         return lambda bound, card: candidates_for(bound, card)[0]
-    launches, untuned = contenders(binding, output, card)
+    launches, untuned = contenders(binding, card)
     with capture_lock:  # only Triton's launches are held back, so cuDNN searches here
         compilations = needed_compilations(launches)
     compile_in_parallel(compilations)
@@ -65,9 +66,7 @@ def tune(binding: Binding, output: Tensor, card: Card) -> Chooser:
     return best_candidate
 
 
-def contenders(
-    binding: Binding, output: Tensor, card: Card
-) -> tuple[list[Action], list[BoundConv]]:
+def contenders(binding: Binding, card: Card) -> tuple[list[Action], list[BoundConv]]:
     """All that tuning or the program may launch, and one layer of each kind not yet tuned."""
     untuned: dict[str, BoundConv] = {}
 
@@ -77,11 +76,11 @@ def contenders(
         untuned[describe(bound)] = bound
         return candidates_for(bound, card)[: rank + 1][-1]
 
-    launches = binding.launches(output, card, partial(contender, 0))
+    stages = binding.launches(card, partial(contender, 0))
     most = max((len(candidates_for(bound, card)) for bound in untuned.values()), default=1)
     for rank in range(1, most):
-        launches += binding.launches(output, card, partial(contender, rank))
-    return launches, list(untuned.values())
+        stages += binding.launches(card, partial(contender, rank))
+    return [launch for stage in stages for launch in stage], list(untuned.values())
 
 
 def best_candidate(bound: BoundConv, card: Card) -> Candidate:

@@ -35,7 +35,7 @@ def settings_of(sampler: Sampler) -> dict[str, Any]:
         "model": weights_digest(module),
         "activation": architecture.activation,
         "input_transform": architecture.input_transform,
-        "divide_by_sigma": sampler.steppers.divide_by_sigma,
+        "divide_by_sigma": sampler.divisors is not None,
         "circular_convs": sorted(architecture.circular_convs),
         "seed": sampler.seed,
         "shape": sampler.shape,

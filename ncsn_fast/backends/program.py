@@ -1,0 +1,107 @@
+"""A plan bound to its memory: the tensors between its stages, and the stages in PyTorch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ncsn_fast.compiler.operations import CHANNEL_MULTIPLE, Conv, Export, Ingest, Plan, Torch
+from ncsn_fast.recording.graph import Evaluator, Node
+
+Action = Callable[[], object]
+
+
+class Layer(NamedTuple):
+    """One convolution's weight, as a back end packed it."""
+
+    weight: Tensor
+    scales: Tensor | None = None  # float32 [padded outputs], for a layer in fp8
+
+
+@dataclass(frozen=True)
+class Operands:
+    """All that fused operations read or write, but their values. It never moves in memory."""
+
+    layers: dict[Conv, Layer]
+    tensors: dict[Node, Tensor]
+
+    @staticmethod
+    def around(
+        plan: Plan,
+        layers: dict[Conv, Layer],
+        constants: dict[Node, Tensor],
+        device: torch.device,
+        exports_float32: bool,
+    ) -> "Operands":
+        exported = {op.tensor for op in plan.operations if isinstance(op, Export)}
+        maps = {op.tensor for op in plan.operations if isinstance(op, Ingest) and not op.is_image}
+        maps = (maps | exported) - {*plan.outputs}
+
+        def blank(node: Node) -> Tensor:
+            # The kernels keep a pixel's channels together, and so does attention.
+            is_wide = node in maps and node.shape[1] >= CHANNEL_MULTIPLE
+            layout = torch.channels_last if is_wide else torch.contiguous_format
+            dtype = torch.float32 if exports_float32 and node in exported else node.dtype
+            return torch.empty(node.shape, dtype=dtype, device=device, memory_format=layout).zero_()
+
+        others = {node: blank(node) for node in plan.tensors if not node.is_constant}
+        return Operands(layers, constants | others)
+
+    def bias(self, conv: Conv, part: slice) -> Tensor:
+        """[images, padded outputs], with a stride of 0 if they all have the same."""
+        bias = self.tensors[conv.bias]
+        return bias[part] if len(bias) > 1 else bias.expand(part.stop - part.start, -1)
+
+
+@dataclass(frozen=True)
+class Program:
+    """`run` reads the inputs, and overwrites the outputs."""
+
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    run: Action
+    working_bytes: int
+    # PyTorch's operations could hide an overflow of fp16. This sum of all that they get shows it.
+    handed_on: Tensor | None
+
+
+def make_program(
+    plan: Plan, operands: Operands, fused: list[list[Action]], working_bytes: int, is_narrow: bool
+) -> Program:
+    tensors, remaining, actions = operands.tensors, iter(fused), list[Action]()
+    for stage in plan.stages:
+        actions += [_torch_action(stage, tensors)] if isinstance(stage, Torch) else next(remaining)
+    exported = (op.tensor for op in plan.operations if isinstance(op, Export))
+    handed = [tensors[node] for node in exported if is_narrow and node not in plan.outputs]
+    total = handed[0].new_zeros((), dtype=torch.float32) if handed else None
+    if total is not None:
+        actions.append(lambda: total.copy_(sum(t.sum(dtype=torch.float32) for t in handed)))  # type: ignore[arg-type]
+    own_bytes = sum(tensor.nbytes for node, tensor in tensors.items() if not node.is_constant)
+    return Program(
+        [tensors[node] for node in plan.inputs],
+        [tensors[node] for node in plan.outputs],
+        partial(run_all, actions),
+        working_bytes + own_bytes,
+        total,
+    )
+
+
+def run_all(actions: Sequence[Action]) -> None:
+    for action in actions:
+        action()
+
+
+def _torch_action(stage: Torch, tensors: dict[Node, Tensor]) -> Action:
+    evaluate = Evaluator(stage.results, stage.given)
+    given = [(tensors[node], node.dtype) for node in stage.given]
+    targets = [tensors[node] for node in stage.results]
+
+    def run() -> None:
+        results = evaluate([t if t.dtype == dtype else t.to(dtype) for t, dtype in given])
+        for target, result in zip(targets, results, strict=True):
+            target.copy_(result)
+
+    return run

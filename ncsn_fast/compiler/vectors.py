@@ -1,0 +1,131 @@
+"""Values that are the same at every pixel: a norm's gains, a bias, a time embedding."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from ncsn_fast.compiler.sums import as_sum
+from ncsn_fast.compiler.views import view_of
+from ncsn_fast.recording.graph import Node, call, converted, literal_node, reshaped
+from ncsn_fast.recording.shapes import aten
+
+
+class Vector(NamedTuple):
+    """Image n has the values `table[labels[n]]`. With no labels, the table has one row for all.
+
+    A lookup in the weights stays one, so that kernels read the table and no step gathers from it.
+    """
+
+    table: Node  # float32 [rows, C]
+    labels: Node | None = None  # int64 [N]
+
+
+Factor = float | Vector
+
+
+def lookup_of(node: Node) -> tuple[Node, Node] | None:
+    """The constant table and the index, if the node is `table[index]`."""
+    if node.is_constant or not node.is_a(aten.embedding, aten.index) or len(node.inputs) != 2:
+        return None
+    table, index = node.inputs
+    is_by_rows = node.is_a(aten.embedding) or len(node.args[1]) == 1
+    is_list = len(index.shape) == 1 and index.dtype in (torch.int32, torch.int64)
+    return (table, index) if table.is_constant and is_by_rows and is_list else None
+
+
+class Vectors:
+    """Makes and combines the vectors of a batch of `images`."""
+
+    def __init__(self, images: int, device: torch.device) -> None:
+        self.images, self.device = images, device
+        self.own_row = literal_node(torch.arange(images, device="cpu"), device)
+
+    def of(self, node: Node, ndim: int, channels: int) -> Vector | None:
+        """The node as it broadcasts against [N, C, ...] of `ndim` dimensions, if it is a vector."""
+        rows, columns, *rest = (1,) * (ndim - len(node.shape)) + node.shape
+        fits = len(node.shape) <= ndim and rows in (1, self.images) and columns in (1, channels)
+        if not fits or math.prod(rest) != 1 or not node.dtype.is_floating_point:
+            return None
+        if not node.is_constant and (found := self._from_lookups(node, ndim, channels)):
+            return found
+        table = _widened(reshaped(node, rows, columns), rows, channels)
+        return Vector(table, None if rows == 1 else self.own_row)
+
+    def _from_lookups(self, node: Node, ndim: int, channels: int) -> Vector | None:
+        """Columns of a lookup, or sums and products of such."""
+        view = view_of(node)
+        if view.base.is_a(aten.embedding) and (lookup := lookup_of(view.base)):
+            (table, index), meta = lookup, view.meta[(None,) * (ndim - len(node.shape))]
+            width, start, step = table.shape[1], meta.storage_offset(), meta.stride(1)
+            columns = meta.shape[1] if step else 1
+            end = start + step * (columns - 1) + 1
+            is_by_rows = len(meta) == index.shape[0] and (len(meta) == 1 or meta.stride(0) == width)
+            if not is_by_rows or end > width:
+                return None
+            part = call(aten.slice.Tensor, table, 1, start, end, step or 1)
+            index = converted(index, torch.int64)
+            index = (
+                index
+                if len(meta) == self.images
+                else call(aten.expand.default, index, [self.images])
+            )
+            return Vector(_widened(part, table.shape[0], channels), index)
+        if view.base is not node:
+            is_reshape = view.keeps_order and len(view.base.shape) == 2 <= len(node.shape) == ndim
+            same = is_reshape and view.base.shape == node.shape[:2]
+            return self._from_lookups(view.base, 2, channels) if same else None
+        total = as_sum(node)
+        if not total and not (node.is_a(aten.mul) and len(node.inputs) == 2):
+            return None
+        found = {source: self.of(source, ndim, channels) for source in node.inputs}
+        parts = {n: v for n, v in found.items() if v and v.table.is_constant}
+        if len(parts) < len(found):
+            return None
+        result: Any = total.offset if total else self.times(*map(parts.__getitem__, node.inputs))
+        for source, factor in total.terms if total else ():
+            result = self.plus(result, self.times(parts[source], factor))
+        return result  # type: ignore[no-any-return]
+
+    def plus(self, a: Factor, b: Factor) -> Factor:
+        return self._combined(aten.add.Tensor, a, b, neutral=0)
+
+    def times(self, a: Factor, b: Factor) -> Factor:
+        return self._combined(aten.mul.Tensor, a, b, neutral=1)
+
+    def _combined(self, op: Any, a: Factor, b: Factor, neutral: float) -> Factor:
+        if not isinstance(a, Vector):
+            if not isinstance(b, Vector):
+                return a * b if neutral else a + b
+            a, b = b, a
+        if not isinstance(b, Vector):
+            return a if b == neutral else Vector(call(op, a.table, b), a.labels)
+        tables, index = self.aligned([a, b])
+        return Vector(call(op, *tables), index)
+
+    def aligned(self, vectors: list[Vector]) -> tuple[list[Node], Node | None]:
+        """Their tables, all with the same rows, and the one index that serves them."""
+        indexed = {(v.labels, v.table.shape[0]) for v in vectors if v.labels is not None}
+        if len(indexed) > 1 or (indexed and not all(v.table.is_constant for v in vectors)):
+            indexed = {(self.own_row, self.images)}
+            vectors = [Vector(self.rows_of(vector)) for vector in vectors]
+        index, rows = next(iter(indexed), (None, 1))
+        return [_widened(v.table, rows, v.table.shape[1]) for v in vectors], index
+
+    def rows_of(self, vector: Vector) -> Node:
+        """[N, C], or [1, C] if all images share it."""
+        if vector.labels in (None, self.own_row):
+            return vector.table
+        return call(aten.embedding.default, vector.table, vector.labels)
+
+    def as_vector(self, factor: Factor, channels: int) -> Vector:
+        if isinstance(factor, Vector):
+            return factor
+        options = {"dtype": torch.float32, "device": self.device}
+        return Vector(call(aten.full.default, [1, channels], float(factor), **options))
+
+
+def _widened(table: Node, rows: int, channels: int) -> Node:
+    table = converted(table, torch.float32)
+    is_full = table.shape == (rows, channels)
+    return table if is_full else call(aten.expand.default, table, [rows, channels])

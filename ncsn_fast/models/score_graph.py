@@ -1,0 +1,62 @@
+"""Reads from the graph of `score(x, labels)` how the network uses its noise level."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ncsn_fast.compiler.operations import Plan
+from ncsn_fast.compiler.plan import make_plan
+from ncsn_fast.compiler.simplify import simplify
+from ncsn_fast.compiler.vectors import lookup_of
+from ncsn_fast.compiler.views import view_of
+from ncsn_fast.recording.graph import Node, Weight, converted, ordered
+from ncsn_fast.recording.record import Call, Graph, record
+from ncsn_fast.recording.shapes import aten
+
+
+class ScoreGraph(NamedTuple):
+    output: Node  # float32, before any division by `sigmas[labels]`
+    divides: bool  # whether the module ends with that division
+    reads_labels: bool  # whether `output` depends on them
+
+
+def score_call(shape: Sequence[int], device: torch.device) -> Call:
+    """`score(x, labels)` with no gradients, for x of this shape. The tensors take no memory."""
+    x, labels = (
+        torch.empty((), dtype=kind, device=device) for kind in (torch.float32, torch.int64)
+    )
+    with torch.no_grad():
+        return Call((x.expand(*shape), labels.expand(shape[0])), {}, in_float32=True)
+
+
+def read_score_graph(graph: Graph, module: nn.Module) -> ScoreGraph:
+    x, labels = graph.inputs
+    if not isinstance(graph.result, Node) or graph.result.shape != x.shape:
+        found = list(graph.result.shape) if isinstance(graph.result, Node) else "no single tensor"
+        raise ValueError(f"the score has shape {found} for x of {list(x.shape)}")
+    (output,) = simplify(graph.outputs, graph.device)
+    is_quotient = output.op is aten.div.Tensor and len(output.inputs) == 2
+    divides = is_quotient and output.inputs[0].shape == x.shape
+    divides = divides and _is_sigma(output.inputs[1], labels, getattr(module, "sigmas", None))
+    output = converted(output.inputs[0] if divides else output, torch.float32)
+    return ScoreGraph(output, divides, labels in ordered([output]))
+
+
+def _is_sigma(divisor: Node, labels: Node, sigmas: object) -> bool:
+    view = view_of(divisor)
+    lookup = lookup_of(view.base)
+    if not lookup or not view.keeps_order or divisor.shape != (*labels.shape, 1, 1, 1):
+        return False
+    table, index = lookup
+    table = table.args[0] if table.is_a(aten.to) else table
+    return index is labels and isinstance(table, Weight) and table.tensor is sigmas
+
+
+def score_plan(module: nn.Module, shape: Sequence[int]) -> Plan:
+    """The plan that a chain runs for x of this shape, on the device of the module's weights."""
+    recording = record(module, score_call(shape, next(module.parameters()).device))
+    if (graph := recording.graph) is None:
+        raise ValueError(f"the module cannot be compiled: {recording.refusal}")
+    return make_plan(graph.inputs, [read_score_graph(graph, module).output], graph.device)

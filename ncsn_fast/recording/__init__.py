@@ -1,0 +1,1 @@
+"""Records what a module's `forward` computes as a graph, and the Python state that it read."""

@@ -1,0 +1,77 @@
+"""Lets one graph serve every value of an int or float argument, such as a time step."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ncsn_fast.recording.shapes import found_in, replaced
+
+ARITHMETIC = {"add", "sub", "mul", "div", "__rsub__", "__rtruediv__", "__rdiv__"}
+READ_BY_PYTHON = "bool int float index complex hash repr str format round neg abs eq ne lt le gt ge"
+OPERATORS = "add sub mul truediv floordiv mod pow"
+
+
+class NeedsValue(BaseException):
+    """The module uses a number in Python, so it has to be recorded with the number's value."""
+
+
+class Number:
+    """Stands for an int or a float. It may become a tensor, or scale or shift one."""
+
+    def __init__(self, kind: type, placeholder: Tensor) -> None:
+        self.kind, self.placeholder = kind, placeholder
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.kind  # which `isinstance` believes
+
+    @classmethod
+    def __torch_function__(cls, *_: Any) -> Any:
+        """Its presence makes torch pass the call to the recorder's function mode."""
+        return NotImplemented
+
+    def __getattr__(self, name: str) -> Any:
+        if hasattr(self.kind, name):
+            raise NeedsValue
+        raise AttributeError(name)
+
+
+def _needs_value(*_: Any) -> NoReturn:
+    raise NeedsValue
+
+
+def _operator(_: Number, other: Any) -> Any:
+    return NotImplemented if isinstance(other, Tensor) else _needs_value()
+
+
+for _name in READ_BY_PYTHON.split():
+    setattr(Number, f"__{_name}__", _needs_value)
+for _name in OPERATORS.split():
+    setattr(Number, f"__{_name}__", _operator)
+    setattr(Number, f"__r{_name}__", _operator)
+
+
+def as_tensor(number: float) -> Tensor:
+    """The graph's input for this argument, which loses none of its digits."""
+    kind = torch.float64 if isinstance(number, float) else torch.int64
+    return torch.tensor(number, dtype=kind, device="cpu")
+
+
+def with_numbers_as_tensors(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The result of a torch function that was given a `Number`."""
+    number, *others = found_in([args, kwargs], Number)
+    natural = torch.get_default_dtype() if number.kind is float else torch.int64
+    if not others and function in (torch.tensor, torch.as_tensor, torch.full):
+        given: Any = args[-1] if args else None
+        is_listed = type(given) in (list, tuple) and len(given) == 1 and given[0] is number
+        if is_listed or given is number:
+            shape = args[0] if function is torch.full else [1] * is_listed
+            return number.placeholder.to(kwargs.get("dtype") or natural).expand(shape).clone()
+    tensors = found_in(args, Tensor)
+    # With such a tensor, one of no dimensions follows the same type rules as a number.
+    if function.__name__ in ARITHMETIC and tensors and tensors[0].is_floating_point():
+        operands = replaced(args, Number, lambda number: number.placeholder)
+        return function(*operands, **kwargs).to(tensors[0].dtype)
+    raise NeedsValue

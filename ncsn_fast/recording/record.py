@@ -1,0 +1,211 @@
+"""`record`: the graph of one call to a module, or the reason why it has none."""
+
+import copy
+import dataclasses
+import sys
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_map
+
+from ncsn_fast.recording import numbers
+from ncsn_fast.recording.graph import Input, Node, Weight, input_node
+from ncsn_fast.recording.modes import FunctionMode, OperationMode
+from ncsn_fast.recording.observer import Observer
+from ncsn_fast.recording.python_state import PythonState, Snapshot
+from ncsn_fast.recording.recorder import Recorder, Unrecordable
+from ncsn_fast.recording.shapes import as_key
+
+PLAIN_VALUES = (type(None), bool, int, float, str, torch.dtype, torch.device)
+NUMBERS = (int, float)
+
+_lock = threading.Lock()  # a recording replaces some globals while it lasts
+
+
+def is_recording() -> bool:
+    """Whether this thread is inside a `forward` that is being recorded."""
+    return isinstance(sys.getprofile(), Observer)
+
+
+class Call:
+    """A module's arguments, flattened. `in_float32` reads every weight as float32."""
+
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], in_float32: bool) -> None:
+        self.in_float32, self.has_gradients = in_float32, torch.is_grad_enabled()
+        self.values, self.structure = [*args, *kwargs.values()], None
+        if not all(isinstance(value, (Tensor, *PLAIN_VALUES)) for value in self.values):
+            self.values, self.structure = tree_flatten(self.values)  # slow, so only if nested
+        self.keywords = tuple(kwargs)
+        self.tensors = [value for value in self.values if isinstance(value, Tensor)]
+        self.numbers = [value for value in self.values if type(value) in NUMBERS]
+        largest = max(self.tensors, key=lambda t: (t.ndim, t.numel()), default=None)
+        self.device = torch.device("cpu") if largest is None else largest.device
+
+    def signature(self) -> Hashable:
+        """Calls with the same signature differ only in the values of tensors and numbers."""
+        kinds = tuple(map(_kind_of, self.values))
+        modes = self.in_float32, self.has_gradients, torch.get_default_dtype()
+        return kinds, self.structure, self.keywords, self.device, modes
+
+    def apply(self, module: nn.Module, values: list[Any]) -> Any:
+        """Call the module with these values in place of the flattened ones."""
+        values = values if self.structure is None else self.structure.unflatten(values)
+        count = len(values) - len(self.keywords)
+        return module(*values[:count], **dict(zip(self.keywords, values[count:], strict=True)))
+
+
+def _kind_of(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return type(value), value.shape, value.dtype, value.layout
+    is_plain = isinstance(value, PLAIN_VALUES) and type(value) not in NUMBERS
+    return as_key(value) if is_plain else type(value)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """What a call computes. Its inputs are the call's tensors, then any numbers that it takes."""
+
+    device: torch.device
+    inputs: tuple[Input, ...]
+    outputs: tuple[Node, ...]
+    result: Any  # the module's own, with the outputs in the places of its tensors
+    hides_gradients: bool  # autograd on this graph might not give the module's own gradients
+
+    @cached_property
+    def weights(self) -> list[Weight]:
+        return list(frozenset().union(*(output.weights for output in self.outputs)))
+
+    def result_from(self, tensors: Sequence[Tensor]) -> Any:
+        if isinstance(self.result, Node):
+            return tensors[0]
+        values = dict(zip(self.outputs, tensors, strict=True))
+        return _map_result(
+            lambda leaf: values[leaf] if isinstance(leaf, Node) else leaf, self.result
+        )
+
+
+class Recording:
+    """A call's graph, or else `refusal`, and all that has to stay the same for it to hold."""
+
+    def __init__(self, module: nn.Module, call: Call, takes_numbers: bool) -> None:
+        self.fixed_numbers = None if takes_numbers else as_key(call.numbers)
+        self.graph: Graph | None = None
+        self.error: Exception | None = None  # that the module raised
+        recorder, state = Recorder(call.device, call.in_float32), PythonState(module)
+        observer = Observer(recorder, state)
+        try:
+            graph = _record_graph(module, call, takes_numbers, observer)
+        except Unrecordable:
+            pass
+        except Exception as error:
+            self.error = error.with_traceback(None)
+            recorder.refusal = recorder.refusal or f"it fails on tensors with no values ({error})"
+        finally:
+            observer.restore()
+            changed = state.finish(recorder.is_temporary)
+        self.refusal = recorder.refusal or (changed and f"it changes {changed} as it runs")
+        # A cache that fills, or an import, happens in the first real call alone.
+        self.may_pass_later = observer.imports or bool(changed)
+        if not self.refusal:
+            self.graph = graph
+        self.snapshot, self.values_read = Snapshot(state), recorder.values_read
+        self.tensors = [weight.tensor for weight in recorder.weights]
+        self.memories = [tensor.detach() for tensor in self.tensors]
+        names = {id(t): name for name, t in (*module.named_parameters(), *module.named_buffers())}
+        for weight in recorder.weights:
+            weight.name = names.get(id(weight.tensor), "")
+
+    def is_current(self, module: nn.Module) -> bool:
+        """Whether recording again would give the same. The weights' values may differ."""
+        return (
+            not self.may_pass_later
+            and self.snapshot.is_unchanged(module)
+            and all(map(Tensor.is_set_to, self.tensors, self.memories))  # `.data` can be assigned
+            and all(read() == value for read, value in self.values_read)
+        )
+
+    def serves(self, call: Call) -> bool:
+        """For a call with the same signature."""
+        return self.fixed_numbers is None or self.fixed_numbers == as_key(call.numbers)
+
+    def inputs(self, call: Call) -> list[Tensor]:
+        given = call.numbers if self.fixed_numbers is None else ()
+        return [*call.tensors, *map(numbers.as_tensor, given)]
+
+
+def record(module: nn.Module, call: Call) -> Recording:
+    """Runs the module's `forward` on tensors with no values, and leaves the module as it was."""
+
+    def attempt() -> Recording:
+        torch.set_grad_enabled(call.has_gradients)
+        try:
+            recording = Recording(module, call, takes_numbers=True)
+            if not (call.numbers and recording.error):
+                return recording
+        except numbers.NeedsValue:
+            pass
+        return Recording(module, call, takes_numbers=False)
+
+    # A new thread has none of the caller's autocast, inference mode, torch modes or profiler.
+    with _lock, ThreadPoolExecutor(1) as thread:
+        return thread.submit(attempt).result()
+
+
+def _record_graph(module: nn.Module, call: Call, takes_numbers: bool, observer: Observer) -> Graph:
+    recorder, given = observer.recorder, call.numbers if takes_numbers else []
+    examples = [*call.tensors, *map(numbers.as_tensor, given)]
+    inputs = [input_node(k, example, call.device) for k, example in enumerate(examples)]
+    placeholders = [recorder.placeholder(node, is_the_callers=True) for node in inputs]
+    tensors, scalars = iter(placeholders), iter(placeholders[len(call.tensors) :])
+    recorder.has_numbers = bool(given)
+
+    def stand_in(value: Any) -> Any:
+        if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided:
+            return next(tensors)
+        if given and type(value) in NUMBERS:
+            return numbers.Number(type(value), next(scalars))
+        if not isinstance(value, PLAIN_VALUES):
+            recorder.refuse(f"an argument is a {type(value).__name__}")
+        return value
+
+    values = list(map(stand_in, call.values))
+    # Below autograd, operations such as `conv2d` and `group_norm` arrive whole.
+    whole_operations = torch._C._AutoDispatchBelowADInplaceOrView()
+    with whole_operations, OperationMode(recorder), FunctionMode(recorder):
+        result = observer.watch(call.apply, module, values)
+    outputs: dict[Node, None] = {}
+
+    def as_node(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            outputs[node := recorder.node_of(leaf)] = None
+            return node
+        if type(leaf) is numbers.Number:
+            raise numbers.NeedsValue
+        if not isinstance(leaf, PLAIN_VALUES):
+            recorder.refuse(f"it returns a {type(leaf).__name__}")
+        return leaf
+
+    result = _map_result(as_node, result)
+    layers = module.modules() if call.has_gradients else ()
+    has_hooks = any(layer._backward_hooks or layer._backward_pre_hooks for layer in layers)
+    hides_gradients = recorder.hides_gradients or has_hooks
+    return Graph(call.device, tuple(inputs), tuple(outputs), result, hides_gradients)
+
+
+def _map_result(function: Callable[[Any], Any], result: Any) -> Any:
+    """A new result with `function` applied to each leaf, in dataclasses too."""
+
+    def map_leaf(leaf: Any) -> Any:
+        if not dataclasses.is_dataclass(leaf) or not hasattr(leaf, "__dict__"):
+            return function(leaf)
+        mapped = copy.copy(leaf)
+        vars(mapped).update(_map_result(function, vars(leaf)))
+        return mapped
+
+    return tree_map(map_leaf, result)

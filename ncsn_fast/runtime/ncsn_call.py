@@ -1,0 +1,55 @@
+"""NCSN and NCSNv2 modules take any floating-point x and any form of labels, and give float32."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ncsn_fast.compiler.operations import Plan
+from ncsn_fast.runtime.evaluation import is_capturing
+
+
+def with_tensor_labels(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
+    """(x, labels) with int64 labels [N], if the call is `score(x, labels)` on real images.
+
+    The labels may be named `y`, as in the official networks, or `labels`. They may be an int, one
+    label, or one for each image.
+    """
+    given = [*args, *(kwargs[name] for name in ("x", "y", "labels") if name in kwargs)]
+    if len(given) != 2 or len(args) + len(kwargs) != 2:
+        return None
+    x, labels = given
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        return None
+    if not isinstance(labels, Tensor | np.ndarray | np.integer | int | list | tuple):
+        return None
+    is_tensor, labels = isinstance(labels, Tensor), torch.as_tensor(labels)
+    if labels.is_floating_point() or labels.dtype == torch.bool:
+        if is_tensor:
+            return None  # a fork may take sigma itself
+        raise ValueError(f"labels are integer indices into sigmas, not {labels.dtype}")
+    if x.ndim != 4:
+        raise ValueError(f"x must be a tensor [N, C, H, W], not {list(x.shape)}")
+    if labels.numel() not in (1, len(x)):
+        raise ValueError(f"{labels.numel()} labels for {len(x)} images: give one, or one an image")
+    if labels.numel() == 1 and labels.device != x.device:
+        return x, torch.full((len(x),), int(labels), device=x.device)  # which can be captured
+    return x, labels.reshape(-1).to(x.device, torch.int64).expand(len(x))
+
+
+def with_labels_in_range(plan: Plan, inputs: list[Tensor], may_be_negative: bool) -> list[Tensor]:
+    """Refuse an index past its table's end. On a GPU it would end the process's use of CUDA."""
+    checked = list(inputs)
+    for position, node in enumerate(plan.inputs):
+        if (levels := plan.index_limits.get(node)) is None:
+            continue
+        labels, lowest = inputs[position], -levels if may_be_negative else 0
+        if is_capturing(labels.device):  # which can neither read them nor raise
+            checked[position] = labels.clamp(lowest, levels - 1)
+        elif not lowest <= min(values := labels.flatten().tolist()) <= max(values) < levels:
+            raise ValueError(
+                f"labels must be in 0..{levels - 1}, and span {min(values)}..{max(values)}"
+            )
+    return checked

@@ -1,0 +1,79 @@
+"""A module as a chain's score: its plans, and what its output has still to be divided by."""
+
+import torch
+from torch import Tensor, nn
+
+from ncsn_fast.compiler.operations import Plan
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.score_graph import score_call
+from ncsn_fast.models.settings import as_ladder, same_ladder
+from ncsn_fast.runtime.registry import CompiledCall, known_module
+
+
+class ModuleScore:
+    """`architecture` is the one that the module is named after, if its weights fit one.
+
+    `shape` is that of the first batch to record, (N, C, H, W).
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        architecture: Architecture | None,
+        shape: tuple[int, ...],
+        device: torch.device,
+    ) -> None:
+        self.module, self.architecture = module, architecture
+        self.shape, self.device = shape[1:], device
+        found = self._compiled_call(shape[0])
+        if found.recording.may_pass_later:  # a first real call may fill a cache, or import
+            self._outputs([0])
+            found = self._compiled_call(shape[0])
+        self.refusal, self.first_plan = found.recording.refusal, None
+        self.ends_in_division = False  # by sigma, which the plans leave to the chain
+        self.reads_labels = True  # before any such division
+        if read := found.as_score(module):
+            score, self.first_plan = read
+            self.ends_in_division = score.divides and self.first_plan is not None
+            self.reads_labels = score.reads_labels or score.divides != self.ends_in_division
+        elif architecture and not architecture.conditional:
+            levels = len(getattr(module, "sigmas", (0, 0)))
+            self.reads_labels = not torch.equal(*self._outputs([0, levels - 1]))
+
+    def divisors(self, sigmas: Tensor) -> Tensor | None:
+        """What the output is divided by at each level of a chain, to give the score.
+
+        NCSNv2 sees its level only in that last division. So it takes any sigmas, and a fork that
+        leaves the division to its sampler gets it here.
+        """
+        own = getattr(self.module, "sigmas", None)
+        if self.ends_in_division:
+            return sigmas if self.architecture else torch.as_tensor(own)[: len(sigmas)].cpu()
+        if self.architecture is None or self.architecture.conditional:
+            return None
+        if not self.reads_labels:
+            return (
+                sigmas / self.architecture.unit if len(sigmas if own is None else own) > 1 else None
+            )
+        if own is not None and not same_ladder(as_ladder(own), sigmas):
+            raise ValueError("this fork reads its own .sigmas: assign to them, and pass no sigmas=")
+        return None
+
+    def plan(self, batch: int) -> Plan:
+        found = self._compiled_call(batch)
+        score, plan = found.as_score(self.module) or (None, None)
+        if score is None or plan is None or score.divides != self.ends_in_division:
+            cause = found.recording.refusal or "it computes something else"
+            raise RuntimeError(f"the module was compiled, but for {batch} images {cause}")
+        return plan
+
+    def _compiled_call(self, batch: int) -> CompiledCall:
+        known, call = known_module(self.module), score_call((batch, *self.shape), self.device)
+        return known.current(self.module, call) or known.record(self.module, call, True)
+
+    @torch.no_grad()
+    def _outputs(self, labels: list[int]) -> list[Tensor]:
+        """The module's own, on one image."""
+        like = next(self.module.parameters(), torch.empty(0, device=self.device))
+        x = torch.linspace(0, 1, torch.Size(self.shape).numel()).view(1, *self.shape).to(like)
+        return [self.module(x, torch.tensor([label], device=x.device)) for label in labels]

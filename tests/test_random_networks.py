@@ -1,0 +1,189 @@
+"""Seeded networks of layers that can be fused, and of near misses that must not be."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ncsn_fast
+from bench.ncsnpp_style import RESAMPLE
+from ncsn_fast.backends.cpu import CpuBackend
+from ncsn_kernels import _cpu
+from tests.goldens import error
+
+ACTIVATIONS = [F.elu, F.relu, F.silu, F.gelu, torch.tanh, nn.LeakyReLU(0.2), nn.LeakyReLU(0.1)]
+ACTIVATIONS += [nn.ELU(0.5), lambda x: x * x.sigmoid(), lambda x: x * (2 * x).sigmoid()]
+SAME_SIZE = [
+    lambda x: F.avg_pool2d(x, 5, 1, 2),
+    lambda x: F.avg_pool2d(x, 5, 1, 2, count_include_pad=False),
+    lambda x: F.max_pool2d(x, 5, 1, 2),
+    lambda x: F.max_pool2d(x, 3, 1, 1),
+    lambda x: 1 - x,
+    lambda x: x / 3 + 0.5,
+    lambda x: x.flip(2),
+    lambda x: x.flatten(2).transpose(1, 2).contiguous().transpose(1, 2).reshape(x.shape),
+    lambda x: x.transpose(2, 3).reshape(x.shape),
+]
+SHRINK = [
+    lambda x: F.avg_pool2d(x, 2),
+    lambda x: F.avg_pool2d(x, 2, ceil_mode=True),
+    lambda x: F.max_pool2d(x, 2),
+    lambda x: x[..., ::2, ::2],
+    RESAMPLE["down"],
+]
+RESIZE_MODES = [
+    {"mode": "nearest"},
+    *({"mode": "bilinear", "align_corners": k} for k in (True, False)),
+]
+
+
+class RandomNetwork(nn.Module):
+    """Each step makes a new map from earlier ones."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.pick, self.layers, self.steps = random.Random(seed), nn.ModuleList(), []
+        pick = self.pick
+        shape = (
+            pick.choice([1, 2, 3, 16]),
+            pick.choice([1, 3, 16]),
+            pick.randint(8, 19),
+            pick.choice([8, 12, 16, 21]),
+        )
+        self.example = torch.randn(shape), torch.randint(4, shape[:1])
+        maps = [self.example[0]]
+        kinds = [self.conv] * 5 + [self.norm, self.activation, self.add] * 2
+        kinds += [
+            self.by_hand,
+            self.vector,
+            self.concatenate,
+            self.same_size,
+            self.resample,
+            self.linear,
+        ]
+        for kind in [self.conv, *pick.choices(kinds, k=24), self.conv]:
+            other = pick.randrange(len(maps))
+            self.steps.append((kind(maps[-1], maps[other]), other))
+            maps.append(self.steps[-1][0](maps[-1], maps[other], self.example[1]))
+        self.also_returned = pick.randrange(len(maps))
+
+    def forward(self, x, labels):
+        maps = [x]
+        for step, other in self.steps:
+            maps.append(step(maps[-1], maps[other], labels))
+        return maps[-1], maps[self.also_returned]
+
+    def owned(self, layer):
+        self.layers.append(layer)
+        for weight in layer.parameters():
+            weight.data += 0.3 * torch.randn_like(weight) * (weight.ndim == 1)
+        return layer
+
+    def conv(self, x, _):
+        pick, size = self.pick, self.pick.choice([1, 1, 3, 3, 3, 3, 5])
+        dilation = min(pick.choice([1, 1, 1, 2, 3]), min(x.shape[2:]) // 3) or 1
+        mode = pick.choice(["zeros"] * 4 + ["circular", "replicate"])
+        padding = "same" if pick.random() < 0.2 else dilation * (size // 2)
+        outputs, bias = pick.choice([x.shape[1], 5, 16, 16, 32, 40]), pick.random() < 0.7
+        layer = self.owned(
+            nn.Conv2d(x.shape[1], outputs, size, 1, padding, dilation, 1, bias, mode)
+        )
+        layer.weight.data *= 2
+        return lambda x, *_: layer(x)
+
+    def norm(self, x, _):
+        channels, pick = x.shape[1], self.pick
+        groups = pick.choice([g for g in range(1, channels + 1) if channels % g == 0])
+        options = {"eps": pick.choice([1e-5, 1e-2]), "affine": pick.random() < 0.7}
+        kinds = nn.GroupNorm(groups, channels, **options), nn.InstanceNorm2d(channels, **options)
+        layer = self.owned(pick.choice(kinds))
+        return lambda x, *_: layer(x)
+
+    def by_hand(self, x, _):
+        """InstanceNorm++, or nearly."""
+        pick, table = self.pick, self.owned(nn.Embedding(4, 3 * x.shape[1]))
+        unbiased, dim = pick.random() < 0.2, pick.choice([1, 1, 1, 0]) if len(x) > 2 else 1
+        epsilon, inside = pick.choice([1e-5, 1e-5, 1e-2]), pick.random() < 0.8
+
+        def step(x, _, labels):
+            gamma, alpha, beta = table(labels)[..., None, None].chunk(3, 1)
+            variance, mean = torch.var_mean(x, (2, 3), unbiased=unbiased, keepdim=True)
+            h = (x - mean) / ((variance + epsilon).sqrt() if inside else variance.sqrt() + epsilon)
+            offset = (mean - mean.mean(dim, True)) * (mean.var(dim, keepdim=True) + 1e-5) ** -0.5
+            return (1 + gamma) * h + alpha * offset + beta
+
+        return step if x.shape[1] > 2 else self.activation(x, _)
+
+    def activation(self, x, _):
+        function = self.pick.choice(ACTIVATIONS)
+        return lambda x, *_: function(x)
+
+    def same_size(self, x, _):
+        function = self.pick.choice(SAME_SIZE)
+        return lambda x, *_: function(x)
+
+    def vector(self, x, _):
+        """A bias or a gain, for each image, channel or column."""
+        table, sign = (
+            self.owned(nn.Embedding(4, x.shape[1])),
+            self.pick.choice([torch.add, torch.sub, torch.mul]),
+        )
+        forms = [
+            lambda x, labels: table(labels)[..., None, None],
+            lambda x, labels: table(labels).sin()[..., None, None],
+            lambda x, labels: table.weight[0, :, None, None],
+            lambda x, labels: table.weight[1].repeat(x.shape[3])[: x.shape[3]],
+            lambda x, labels: x.mean((2, 3), keepdim=True).cos(),
+            lambda x, labels: labels.view(-1, 1, 1, 1) + 1.0,
+        ]
+        form = self.pick.choice(forms)
+        return lambda x, _, labels: sign(x, form(x, labels))
+
+    def fitted(self, x, other):
+        """Brings the other map to the size of x."""
+        options = self.pick.choice(RESIZE_MODES)
+        return lambda other, x: F.interpolate(other, x.shape[2:], **options)
+
+    def add(self, x, other):
+        fit, alpha = self.fitted(x, other), self.pick.choice([1, 1, 1, -1, 0.5])
+        is_same = other.shape[1] == x.shape[1]
+        project = nn.Identity() if is_same else self.owned(nn.Conv2d(other.shape[1], x.shape[1], 1))
+        scale = self.pick.choice([1, 0.7])
+        return lambda x, other, _: torch.add(x, project(fit(other, x)), alpha=alpha) * scale
+
+    def concatenate(self, x, other):
+        fit = self.fitted(x, other)
+        return lambda x, other, _: torch.cat([x, fit(other, x)], 1)
+
+    def resample(self, x, _):
+        enlarge = [RESAMPLE["up"], lambda x: F.interpolate(x, scale_factor=2.0)]
+        function = self.pick.choice(SHRINK if min(x.shape[2:]) >= 8 else enlarge)
+        return lambda x, *_: function(x)
+
+    def linear(self, x, _):
+        if self.pick.random() < 0.3:  # along the rows
+            layer = self.owned(nn.Linear(x.shape[3], x.shape[3]))
+            return lambda x, *_: layer(x)
+        layer = self.owned(nn.Linear(x.shape[1], 16))
+        return lambda x, *_: layer(x.flatten(2).mT).mT.unflatten(2, x.shape[2:])
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 40)) for seed in range(240)]
+)
+@torch.no_grad()
+def test_any_network_is_as_in_eager_pytorch(seed, threads, monkeypatch):
+    torch.manual_seed(seed)
+    threads(1 + seed % 3)
+    monkeypatch.setattr(CpuBackend, "isa", (sets := _cpu.instruction_sets())[seed % len(sets)])
+    monkeypatch.setattr(CpuBackend, "chunk_size", lambda self, plan: 2 + seed % 7)
+    network = RandomNetwork(seed)
+    (x, labels), eager = network.example, network(*network.example)
+    found = [ncsn_fast.accelerate(network, backend=name)(x, labels) for name in ("cpu", "torch")]
+    exact = network.double()(x.double(), labels)
+    for outputs in found:
+        for ours, theirs, right in zip(outputs, eager, exact, strict=True):
+            # A norm of a nearly flat plane magnifies the rounding of eager PyTorch too.
+            assert error(ours, right) < 1e-4 + 20 * error(theirs, right)
