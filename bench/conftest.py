@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bench import machine
-from bench.workloads import WORKLOADS
+from bench.workloads import UNETS, WORKLOADS
 
 ROWS = []
 ROUNDS = 3
@@ -15,15 +15,17 @@ ROUNDS = 3
 
 def pytest_addoption(parser):
     parser.addoption("--workloads", default="cifar10,cifar10-batch1", help="names, or all")
+    parser.addoption("--unets", default="all", help="names, or all")
     parser.addoption("--results", type=Path, help="where to save the figures, as JSON")
 
 
 def pytest_generate_tests(metafunc):
-    if "name" in metafunc.fixturenames:
-        names = metafunc.config.getoption("--workloads")
-        metafunc.parametrize(
-            "name", WORKLOADS if names == "all" else names.split(","), scope="module"
-        )
+    for argument, option, known in (("name", "--workloads", WORKLOADS), ("unet", "--unets", UNETS)):
+        if argument in metafunc.fixturenames:
+            names = metafunc.config.getoption(option)
+            metafunc.parametrize(
+                argument, known if names == "all" else names.split(","), scope="module"
+            )
 
 
 @pytest.fixture

@@ -40,13 +40,14 @@ def compiled(model, x, dtype, autotune=False):
 
 def openvino(model, x, precision):
     """From the official-style module, whose instance norm OpenVINO has an operation for."""
+    return on_openvino(copy_of(model), (x, torch.zeros(len(x), dtype=torch.int64)), precision)
+
+
+def on_openvino(module, example, precision):
     sys.modules["openvino_telemetry"] = None  # or its converter reports usage over the network
     import openvino as ov
 
-    labels = torch.zeros(len(x), dtype=torch.int64)
-    converted = ov.convert_model(
-        copy_of(model), example_input=(x, labels), input=[x.shape, labels.shape]
-    )
+    converted = ov.convert_model(module, example_input=example, input=[t.shape for t in example])
     config = {
         "INFERENCE_PRECISION_HINT": precision,
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),

@@ -195,5 +195,8 @@ class Speech(NCSNpp):
 
     def forward(self, x, time_cond):
         parts = [part for k in range(2) for part in (x[:, [k]].real, x[:, [k]].imag)]
-        h = self.output_layer(super().forward(torch.cat(parts, dim=1), time_cond))
+        h = self.on_parts(torch.cat(parts, dim=1), time_cond)
         return torch.view_as_complex(h.permute(0, 2, 3, 1).contiguous())[:, None]
+
+    def on_parts(self, x, time_cond):
+        return self.output_layer(super().forward(x, time_cond))

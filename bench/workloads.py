@@ -10,7 +10,6 @@ import ncsn_fast
 from bench.ncsnpp_style import NCSNpp, Speech
 from ncsn_fast.checkpoint.load import circular_convs
 from ncsn_fast.compiler.plan import plan_graph
-from ncsn_fast.compiler.summary import unfused_flops
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.model import ScoreNetwork
 from ncsn_fast.models.settings import SamplingSettings, geometric_ladder
@@ -40,8 +39,7 @@ class Workload:
 
     @cached_property
     def flops(self):
-        plan = self.plan(1)
-        return plan.flops + unfused_flops(plan).total()
+        return self.plan(1).flops
 
     def plan(self, images):
         return plan_of(self.architecture, images, *self.size)
@@ -69,7 +67,7 @@ class UNet:
     gpu_batch: int
     dtype: torch.dtype = torch.float32
 
-    batch, flops = Workload.batch, cached_property(Workload.flops.func)
+    batch = Workload.batch
 
     def model(self):
         torch.manual_seed(0)

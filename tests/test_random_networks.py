@@ -62,11 +62,15 @@ class RandomNetwork(nn.Module):
             self.same_size,
             self.resample,
             self.linear,
+            self.attention,
         ]
-        for kind in [self.conv, *pick.choices(kinds, k=24), self.conv]:
+        for kind in [self.conv, *pick.choices(kinds, k=30), self.conv]:
             other = pick.randrange(len(maps))
-            self.steps.append((kind(maps[-1], maps[other]), other))
-            maps.append(self.steps[-1][0](maps[-1], maps[other], self.example[1]))
+            step = kind(maps[-1], maps[other])
+            # A later norm would multiply the rounding of a flat plane without limit.
+            if (new := step(maps[-1], maps[other], self.example[1])).std((2, 3)).min() > 0.01:
+                self.steps.append((step, other))
+                maps.append(new)
         self.also_returned = pick.randrange(len(maps))
 
     def forward(self, x, labels):
@@ -162,6 +166,28 @@ class RandomNetwork(nn.Module):
         function = self.pick.choice(SHRINK if min(x.shape[2:]) >= 8 else enlarge)
         return lambda x, *_: function(x)
 
+    def attention(self, x, _):
+        """In several spellings, some of which take the softmax over the queries."""
+        heads, channels = self.pick.choice([(1, 5), (1, 40), (2, 16), (3, 8)])
+        layers = [self.owned(nn.Conv2d(x.shape[1], heads * channels, 1)) for _ in range(4)]
+        layers[3] = self.owned(nn.Conv2d(heads * channels, 16, 1))
+        dim, order = self.pick.choice([-1, -1, -1, -2]), self.pick.choice(["ij", "ij", "ij", "ji"])
+        spellings = [
+            lambda q, k, v: F.scaled_dot_product_attention(q.mT, k.mT, v.mT).mT,
+            lambda q, k, v: v @ (q.mT @ k / 3).softmax(dim).mT,
+            lambda q, k, v: ((q.mT @ k).softmax(dim) @ v.mT).mT,
+            lambda q, k, v: torch.einsum(
+                "bhij,bhcj->bhci", torch.einsum(f"bhci,bhcj->bh{order}", q, k).softmax(dim), v
+            ),
+        ]
+        mix = self.pick.choice(spellings)
+
+        def step(x, *_):
+            q, k, v = (layer(x).reshape(len(x), heads, channels, -1) for layer in layers[:3])
+            return layers[3](mix(q, k, v).reshape(len(x), -1, *x.shape[2:]))
+
+        return step
+
     def linear(self, x, _):
         if self.pick.random() < 0.3:  # along the rows
             layer = self.owned(nn.Linear(x.shape[3], x.shape[3]))
@@ -185,5 +211,5 @@ def test_any_network_is_as_in_eager_pytorch(seed, threads, monkeypatch):
     exact = network.double()(x.double(), labels)
     for outputs in found:
         for ours, theirs, right in zip(outputs, eager, exact, strict=True):
-            # A norm of a nearly flat plane magnifies the rounding of eager PyTorch too.
+            # Some of these networks magnify the rounding of eager PyTorch too.
             assert error(ours, right) < 1e-4 + 20 * error(theirs, right)

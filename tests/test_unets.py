@@ -54,7 +54,7 @@ def test_the_official_outputs(name):
         found = ncsn_fast.accelerate(module, backend=backend)(x, labels)
         assert error(found, case["score"]) < 1e-4
         assert found.dtype == expected.dtype  # float64 for the discrete network
-    assert "group_norm" not in unfused_flops(last_plan(module))
+    assert not {"group_norm", "softmax"} & unfused_flops(last_plan(module)).keys()
 
 
 class Extension(torch.autograd.Function):
@@ -147,7 +147,10 @@ DIFFUSERS = {
         "center_input_sample": True,
     },
 }
-DIFFUSERS["scale and shift"] = DIFFUSERS["ddpm"] | {"resnet_time_scale_shift": "scale_shift"}
+DIFFUSERS["scale and shift"] = DIFFUSERS["ddpm"] | {
+    "resnet_time_scale_shift": "scale_shift",
+    "attention_head_dim": 16,
+}
 
 
 def diffusers_unet(form):
@@ -166,9 +169,11 @@ def test_diffusers(form):
         assert error(found.sample, expected.sample) < TOLERANCE
     assert len(known_module(unet).calls) == 3  # one graph serves every int
     assert "group_norm" not in unfused_flops(last_plan(unet))
+    is_fused = "scaled_dot_product_attention" not in unfused_flops(last_plan(unet))
+    assert is_fused == (form != "ddpm")  # whose heads have 8 channels, which is under a block
     (found,) = score(sample=x, timestep=3, return_dict=False)
     assert error(found, expected.sample) < TOLERANCE
-    assert "% of the arithmetic is fused; PyTorch runs scaled_dot_product_attention" in str(score)
+    assert "% of the arithmetic is fused; PyTorch runs" in str(score)
 
 
 def test_inside_a_diffusers_pipeline():

@@ -64,6 +64,7 @@ Operation read_operation(const InstructionSet& isa, const py::dict& step) {
              number("rows"),   number("columns"),
              number("groups"), field<float>(step, "epsilon")};
   op.filter = {floats("taps"), number("size"), number("up"), number("down"), number("pad")};
+  op.heads = number("heads");
   op.before = field<Activation>(step, "before");
   op.after = field<Activation>(step, "after");
   op.weights = floats("weights");
@@ -96,6 +97,7 @@ PYBIND11_MODULE(_cpu, module) {
       .value("ingest", Kind::ingest)
       .value("export", Kind::export_)
       .value("filter", Kind::filter)
+      .value("attention", Kind::attention)
       .value("conv", Kind::conv)
       .value("mean_pool", Kind::mean_pool)
       .value("max_pool", Kind::max_pool)

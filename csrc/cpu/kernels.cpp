@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, with NCSN_ISA as its name.
+#include "attention.h"
 #include "convolution.h"
 #include "hash.h"
 #include "langevin.h"
@@ -26,6 +27,9 @@ void run_group(const Operation* operations, int count, Group group, Team team) {
         break;
       case Kind::filter:
         filter(*op, group, team);
+        break;
+      case Kind::attention:
+        attend(*op, group, team);
         break;
       case Kind::conv:
         convolve(*op, group, team);

@@ -74,6 +74,13 @@ Network::Network(const InstructionSet& isa, std::vector<std::vector<Operation>> 
 void Network::prepare(Stage& stage) {
   for (Operation& op : stage.operations) {
     affine_floats_ = std::max<Index>(affine_floats_, 2 * op.input_blocks() * isa_.lanes);
+    if (op.kind == Kind::attention) {
+      const Index keys = op.source.pixels() + isa_.lanes,
+                  channels = op.source.blocks / op.heads * isa_.lanes;
+      stage.layer_products += 2 * op.source.pixels() * op.source.pixels() * op.source.channels;
+      const Index floats = 2 * keys * channels + kQueries * (keys + channels);
+      tile_floats_ = std::max(tile_floats_, divide_up(floats, kMostLanes) * kMostLanes);
+    }
     if (op.kind != Kind::conv) continue;
     const std::vector<Patch>& patches = patches_.emplace_back(cut_patches(op));
     op.patches = patches.data();

@@ -14,9 +14,10 @@ constexpr int kSpan = 6;
 constexpr int kPositions = kSpan * kSpan;
 constexpr int kTilePixels = kTile * kTile;
 constexpr int kPatchTiles = 4;  // a side
+constexpr int kQueries = 64;    // that attention takes at a time
 constexpr int kMostLanes = 16;
 
-enum class Kind { ingest, conv, mean_pool, max_pool, resize, filter, export_ };
+enum class Kind { ingest, conv, mean_pool, max_pool, resize, filter, attention, export_ };
 
 // A feature map for each image slot: [slot][channel block][y][x][lane]. Padding lanes hold zeros.
 struct Map {
@@ -67,6 +68,7 @@ struct Operation {
   Tensor tensor;
   Norm norm;
   Filter filter;
+  int heads;
 
   // Convolutions only.
   Activation before, after;

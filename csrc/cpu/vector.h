@@ -56,15 +56,30 @@ NCSN_INLINE Vec square_root(Vec x) {
   return x;
 }
 
-// e^x - 1 for x < 88, as 2^n (e^r - 1) + (2^n - 1) with |r| <= ln(2) / 2.
+// e^x = power * (1 + fraction) for x < 88, with power = 2^n and fraction = e^r - 1, |r| <= ln(2)
+// / 2.
+struct Exponential {
+  Vec power, fraction;
+
+  NCSN_INLINE explicit Exponential(Vec x) {
+    constexpr float kRounder = 0x1.8p23f + 127;  // leaves n + 127 in the low bits
+    const Vec rounded = x * 1.44269504f + kRounder;
+    const Vec r = x - (rounded - kRounder) * 0.693147181f;
+    const Vec series = 1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))));
+    power = Vec(Words(rounded) << 23);
+    fraction = r + r * r * series;
+  }
+};
+
 NCSN_INLINE Vec exp_minus_one(Vec x) {
-  constexpr float kRounder = 0x1.8p23f + 127;  // leaves n + 127 in the low bits
-  x = greater(x, splat(-80));
-  const Vec rounded = x * 1.44269504f + kRounder;
-  const Vec r = x - (rounded - kRounder) * 0.693147181f;
-  const Vec power = Vec(Words(rounded) << 23);
-  const Vec series = 1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))));
-  return power * (r + r * r * series) + (power - 1);
+  const Exponential e(greater(x, splat(-80)));
+  return e.power * e.fraction + (e.power - 1);
+}
+
+// At least e^-50, so that its products do not become subnormal numbers, which are slow.
+NCSN_INLINE Vec exponential(Vec x) {
+  const Exponential e(greater(x, splat(-50)));
+  return e.power * e.fraction + e.power;
 }
 
 template <Activation kind>

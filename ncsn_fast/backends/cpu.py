@@ -10,7 +10,16 @@ from torch import Tensor
 from ncsn_fast.backends.hashing import HashKernel
 from ncsn_fast.backends.interface import Backend, ChainState, Packing, pad_to, round_up
 from ncsn_fast.backends.program import Action, Operands
-from ncsn_fast.compiler.operations import Conv, Export, Filter, Ingest, Operation, Plan, Value
+from ncsn_fast.compiler.operations import (
+    Attention,
+    Conv,
+    Export,
+    Filter,
+    Ingest,
+    Operation,
+    Plan,
+    Value,
+)
 from ncsn_kernels import _cpu  # type: ignore[attr-defined]
 
 # G for the points 0, 1, -1, 2, -2 and infinity.
@@ -26,18 +35,19 @@ CHUNK_FLOPS_A_THREAD = 160e9  # keeps a stage, and so the wait after Ctrl-C, und
 MOST_IMAGES_A_THREAD = 32
 PACK_COLUMNS = 4096  # so that the float64 product stays in the cache
 LINE_FLOATS = 16
+RESIDUALS = "first_residual", "second_residual"
 
 
 Step = dict[str, Any]  # the fields that csrc/cpu/bindings.cpp reads
 
 
-def active_points(kernel: int, halve: bool) -> list[int]:
-    """A 1x1 kernel is zero at 0 and infinity, and a sum of two neighbours cancels the point -1.
+def active_points(kernel: int, form: Conv | Packing) -> list[int]:
+    """A 1x1 kernel is zero at 0 and infinity. A 2x2 mean cancels -1, and so do doubled pixels.
 
-    A 1x1 kernel with no such sum gains nothing from Winograd, and has no points.
+    A 1x1 kernel with no such mean gains nothing from Winograd, and has no points.
     """
-    idle = (0, 5) * (kernel == 1) + (2,) * halve
-    return [p for p in range(len(WINOGRAD_G)) if p not in idle and (kernel == 3 or halve)]
+    idle = (0, 5) * (kernel == 1) + (2,) * (form.halve or form.reads_doubled)
+    return [p for p in range(len(WINOGRAD_G)) if p not in idle and (kernel == 3 or form.halve)]
 
 
 def _on_huge_pages(rows: int, columns: int) -> Tensor:
@@ -56,7 +66,7 @@ class CpuBackend(Backend):
         taps = pad_to(weight.flatten(2), round_up(outputs, lanes), inputs, kernel**2)
         panels = taps.unflatten(0, (-1, self._panel_blocks(outputs) * lanes)).permute(3, 0, 2, 1)
         g = weight.new_ones(1, 1, dtype=torch.float64)
-        if points := active_points(kernel, packing.halve):
+        if points := active_points(kernel, packing):
             g = g.new_tensor(WINOGRAD_G)[points]
             g = (g[:, 1:2] if kernel == 1 else g) / (2 if packing.halve else 1)
         columns, transform = panels.flatten(1), torch.kron(g, g)
@@ -100,6 +110,8 @@ class CpuBackend(Backend):
         if isinstance(op, Ingest | Export):
             tensor = operands.tensors[op.tensor]
             step |= {"tensor": tensor.data_ptr(), "strides": tensor.stride()}
+        if isinstance(op, Attention):
+            step |= dict(zip(("source", *RESIDUALS), op.reads, strict=True))
         if isinstance(op, Filter):
             taps = operands.tensors[op.taps]
             step |= {"taps": taps.data_ptr(), "size": len(taps), "pad": op.pad[0]}
@@ -117,10 +129,10 @@ class CpuBackend(Backend):
             pooled = conv.source._replace(number=-1)  # all pools of one shape share a buffer
             steps = [reading | {"kind": getattr(_cpu.Kind, f"{conv.pool}_pool"), "target": pooled}]
             reading = {"source": pooled}
-        points, bias = active_points(conv.kernel, conv.halve), operands.tensors[conv.bias]
+        points, bias = active_points(conv.kernel, conv), operands.tensors[conv.bias]
         step = {
             **vars(conv),
-            **dict(zip(("first_residual", "second_residual"), conv.residuals, strict=False)),
+            **dict(zip(RESIDUALS, conv.residuals, strict=False)),
             "kind": _cpu.Kind.conv,
             "before": getattr(_cpu.Activation, conv.before or "none"),
             "after": getattr(_cpu.Activation, conv.after or "none"),

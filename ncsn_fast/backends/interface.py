@@ -50,6 +50,7 @@ class Packing(NamedTuple):
 
     weight: Node
     halve: bool
+    reads_doubled: bool
     reads_image: bool
     in_fp8: bool
 
@@ -93,7 +94,8 @@ class Backend(ABC):
     def _packing(self, conv: Conv, plan: Plan) -> Packing:
         assert conv.weight
         in_fp8 = self.precision == "fp8" and fp8.takes_fp8(conv, plan)
-        return Packing(conv.weight, conv.halve, conv.sources[0] in plan.images_ingested, in_fp8)
+        reads_image = conv.sources[0] in plan.images_ingested
+        return Packing(conv.weight, conv.halve, conv.reads_doubled, reads_image, in_fp8)
 
     def _derive(self, key: Packing | Node) -> list[Tensor]:
         own = partial(Tensor.to, copy=True, memory_format=torch.contiguous_format)

@@ -10,10 +10,12 @@ from torch import Tensor
 from ncsn_fast.backends import fp8, philox
 from ncsn_fast.backends.interface import Backend, ChainState, Packing
 from ncsn_fast.backends.program import Action, Layer, Operands
+from ncsn_fast.compiler.attention import attention
 from ncsn_fast.compiler.operations import (
     INSTANCE_EPSILON,
     LEAKY_SLOPE,
     POOL_SIZE,
+    Attention,
     Conv,
     Export,
     Filter,
@@ -157,6 +159,9 @@ class TorchBackend(Backend):
             return mapped.contiguous(memory_format=torch.channels_last)
         if isinstance(op, Resize):
             return F.interpolate(read[0], op.target[2:], mode="bilinear", align_corners=True)
+        if isinstance(op, Attention):
+            queries, keys, values = read
+            return attention(queries, keys, values, op.heads, op.scale)
         if isinstance(op, Filter):
             return upfirdn2d(read[0].float(), tensors[op.taps], op.up, op.down, op.pad)
         sources, residuals = read[: len(op.sources)], read[len(op.sources) :]

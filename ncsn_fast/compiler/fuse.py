@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ncsn_fast.compiler import patterns
+from ncsn_fast.compiler.attention import attention
 from ncsn_fast.compiler.norms import FoundNorm, NormFinder
 from ncsn_fast.compiler.operations import (
     CHANNEL_MULTIPLE,
+    Attention,
     Conv,
     Export,
     Filter,
@@ -23,6 +25,7 @@ from ncsn_fast.compiler.operations import (
 )
 from ncsn_fast.compiler.sums import as_sum
 from ncsn_fast.compiler.vectors import Factor, Vectors
+from ncsn_fast.recording.fir import upfirdn2d
 from ncsn_fast.recording.graph import Node, call, converted, ordered
 from ncsn_fast.recording.shapes import aten
 
@@ -117,7 +120,7 @@ class Fuser:
         return [gather, replace(operation, target=plain)]
 
     def _fuse(self, node: Node) -> Operation | None:
-        """A pass with no convolution pays only for a norm, or for a later fused operation."""
+        """A light pass with no convolution pays only if a later fused operation reads it."""
         after, total = None, node
         if patterns.activation_of(node) and self._is_private(node.args[0]):
             after, total = patterns.activation_of(node), node.args[0]
@@ -125,12 +128,17 @@ class Fuser:
         first = summands.maps[0][0]
         if (first is node or self._is_private(first)) and self._anchor(first):
             return self._conv(node, summands, after)
-        if node not in self.values and not self._norm(node):
+        is_heavy = self._norm(node) or node.op in (attention, upfirdn2d)
+        if node not in self.values and not is_heavy:
             return None
         if first is not total and all(factor == summands.maps[0][1] for _, factor in summands.maps):
             return self._conv(node, summands, after, sources=(self._value(first),))
         if prologue := self._prologue(node, may_pool=False, is_stored=True):
             return self._conv(node, Summands([(node, 1.0)]), None, **prologue)
+        if node.op is attention and all(map(self._is_feature_map, node.inputs)):
+            return Attention(
+                tuple(map(self._value, node.inputs)), self._value(node), *node.args[3:]
+            )
         resampling = patterns.as_resampling(node, self.device)
         source = resampling.source if resampling else node.inputs[0]
         if self._is_feature_map(source) and (resampling or patterns.is_bilinear(node)):
@@ -201,6 +209,9 @@ class Fuser:
             fields = fields or {"sources": (self._value(convolution.source),)}
             fields |= {"dilation": convolution.dilation, "circular": convolution.circular}
             fields["halve"] = patterns.is_halving(first)
+            fields["reads_doubled"] = (
+                patterns.is_doubling(convolution.source) and convolution.dilation == 1
+            )
         target = self._value(node)
         return Conv(
             target=target,

@@ -88,6 +88,7 @@ class Conv:
     dilation: int = 1
     circular: bool = False
     halve: bool = False
+    reads_doubled: bool = False  # undilated, on a source made of 2x2 squares of equal pixels
     residuals: tuple[Value, ...] = ()  # at most two
     scale: float = 1.0
     after: str | None = None  # the last activation
@@ -192,6 +193,25 @@ class Filter:
 
 
 @dataclass(frozen=True)
+class Attention:
+    """Self-attention over the pixels. With several heads, each has whole blocks of channels."""
+
+    reads: tuple[Value, ...]  # the queries, the keys and the values
+    target: Value
+    heads: int
+    scale: float
+
+    operands = ()
+
+    @property
+    def flops(self) -> int:
+        return 4 * self.target.pixels**2 * self.target.channels
+
+    def __str__(self) -> str:
+        return "attention" + f", {self.heads} heads" * (self.heads > 1)
+
+
+@dataclass(frozen=True)
 class Export:
     """Makes a tensor of the value."""
 
@@ -224,7 +244,7 @@ def operation_name(node: Node) -> str:
     return str(node.op.__name__).partition(".")[0]
 
 
-Operation = Ingest | Conv | Resize | Filter | Export
+Operation = Ingest | Conv | Resize | Filter | Attention | Export
 Fused = tuple[Operation, ...]  # these treat each image by itself, so they may run on any chunk
 
 

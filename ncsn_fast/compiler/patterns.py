@@ -94,6 +94,14 @@ def is_halving(node: Node) -> bool:
     return rounds_down and not node.named["divisor_override"]
 
 
+def is_doubling(node: Node) -> bool:
+    """Whether it is a nearest-neighbour enlargement by 2."""
+    if node.op is not aten.upsample_nearest2d.vec:
+        return False
+    doubled = tuple(2 * side for side in node.args[0].shape[2:])
+    return node.shape[2:] == doubled and _both(node.named["scale_factors"] or 2) == 2
+
+
 def is_bilinear(node: Node) -> bool:
     return node.is_a(aten.upsample_bilinear2d) and bool(node.named["align_corners"])
 
@@ -108,11 +116,7 @@ def as_resampling(node: Node, device: torch.device) -> Resampling | None:
             return Resampling(source, converted(taps, torch.float32), up, down, (before, after))
     if is_halving(node):
         return Resampling(node.args[0], box(2, 0.25), 1, 2, (0, 0))
-    if node.op is aten.upsample_nearest2d.vec:
-        doubled = tuple(2 * side for side in node.args[0].shape[2:])
-        if node.shape[2:] == doubled and _both(node.named["scale_factors"] or 2) == 2:
-            return Resampling(node.args[0], box(2, 1.0), 2, 1, (1, 0))
-    return None
+    return Resampling(node.args[0], box(2, 1.0), 2, 1, (1, 0)) if is_doubling(node) else None
 
 
 def parts_of(node: Node) -> tuple[Node, ...] | None:

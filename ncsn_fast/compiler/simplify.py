@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ncsn_fast.compiler.attention import as_attention
 from ncsn_fast.compiler.sums import as_sum
 from ncsn_fast.compiler.views import REARRANGE, view_of
 from ncsn_fast.recording.graph import Node, call, call_with_result, converted, ordered, reshaped
@@ -44,7 +45,7 @@ class Simplifier:
 
     def rewrite(self, node: Node) -> Node:
         """For a node whose inputs have been rewritten."""
-        rules = self._same_values, _plainer, _mean_of_four_slices, self._over_pixels
+        rules = self._same_values, _plainer, _mean_of_four_slices, as_attention, self._over_pixels
         node = node if node.op is None else next(filter(None, (rule(node) for rule in rules)), node)
         if node.is_a(aten.conv2d) and len(node.shape) == 4:
             self.sizes[math.prod(node.shape[2:])] = node.shape[2:]
@@ -69,7 +70,8 @@ class Simplifier:
         if node.is_a(aten.zeros_like, aten.new_zeros):
             return call(aten.zeros.default, list(node.shape), dtype=node.dtype, device=self.device)
         is_same_size = node.is_a(*RESIZES) and node.shape == node.args[0].shape
-        if is_same_size and node.named.get("scale_factors", ()) is None:
+        is_unpadded = node.is_a(aten.pad) and not any(node.named["pad"])
+        if is_unpadded or (is_same_size and node.named.get("scale_factors", ()) is None):
             return node.args[0]  # type: ignore[no-any-return]
         if (total := as_sum(node)) and total.offset == 0:
             terms = [term for term in total.terms if not term[0].is_a(aten.zeros)]

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from ncsn_fast.compiler.operations import Conv, Export, Plan, Torch, operation_name
+from ncsn_fast.compiler.operations import Attention, Conv, Export, Plan, Torch, operation_name
 from ncsn_fast.compiler.views import REARRANGE
 from ncsn_fast.recording.graph import Node
 from ncsn_fast.recording.shapes import aten
@@ -41,13 +41,16 @@ def unfused_flops(plan: Plan) -> Counter[str]:
 def fused_share(plan: Plan) -> str:
     """Such as "95.1% of the arithmetic is fused; PyTorch runs einsum (4.6%), softmax"."""
     unfused = unfused_flops(plan)
-    total = max(1, plan.flops * plan.images + unfused.total())
+    fused = plan.images * sum(
+        op.flops for op in plan.operations if isinstance(op, Conv | Attention)
+    )
+    total = max(1, fused + unfused.total())
     names = [
         name + f" ({flops / total:.1%})" * (flops >= total / 1000)
         for name, flops in unfused.most_common()
     ]
     rest = f"; PyTorch runs {', '.join(names)}" if names else ""
-    return f"{plan.flops * plan.images / total:.1%} of the arithmetic is fused{rest}"
+    return f"{fused / total:.1%} of the arithmetic is fused{rest}"
 
 
 def listing(plan: Plan) -> str:

@@ -95,6 +95,8 @@ def unet_operations(first, second):
         c = (m.c(F.silu(m.c_norm(both))) + m.shortcut(both)) * 0.7
         small = m.d(RESAMPLE["down"](F.silu(m.d_norm(c))))
         mixed = m.e(m.e_norm(small.softmax(1)))  # PyTorch's, so that c has to last
+        q, k, v = (h.flatten(2).mT for h in (mixed, small, m.v(small)))
+        mixed = F.scaled_dot_product_attention(q, k, v).mT.unflatten(2, small.shape[2:])
         enlarged = RESAMPLE["up"](mixed) + F.interpolate(small, scale_factor=2) + c
         return m.out(torch.cat([enlarged, b], 1))
 
@@ -106,7 +108,7 @@ def unet_operations(first, second):
         c=conv(first + second, first),
         shortcut=conv(first + second, first, 1),
         d=conv(first, first),
-        e=conv(first, first, 1),
+        **{name: conv(first, first, 1) for name in "ev"},
         out=conv(first + second, 3),
         c_norm=nn.GroupNorm(1 if first == second else 2, first + second),
         **{f"{name}_norm": nn.GroupNorm(4, first, eps=1e-6) for name in "bde"},

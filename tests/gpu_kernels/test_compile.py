@@ -33,7 +33,11 @@ def test_a_first_call_compiles_all_of_its_kernels_ahead(tmp_path):
 @pytest.mark.parametrize("name", ALL_WORKLOADS)
 def test_every_workload_plans_onto_our_kernels(name):
     plan, launches = likeliest_launches(ALL_WORKLOADS[name])
-    modules = [launch.func.__module__ for launch in launches if launch.func.__name__ != "copy_"]
+    modules = [
+        launch.func.__module__
+        for launch in launches
+        if launch.func.__name__ not in ("copy_", "attend")
+    ]
     assert all(module.startswith("ncsn_kernels.") for module in modules)
     assert modules.count("ncsn_kernels.conv") == len(plan.convs)
     assert unfused_flops(plan)["conv2d"] < 0.02 * plan.flops * plan.images

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from ncsn_fast.backends.gpu.bound_conv import BoundConv, NextPrologue, OwnPrologue
 from ncsn_fast.backends.gpu.candidates import CUDNN, Candidate, Card
-from ncsn_fast.backends.gpu.launches import launches_for, sum_launches
+from ncsn_fast.backends.gpu.launches import attend, launches_for, sum_launches
 from ncsn_fast.backends.interface import padded
 from ncsn_fast.backends.program import Action, Operands
 from ncsn_fast.compiler.operations import (
+    Attention,
     Conv,
     Export,
     Filter,
@@ -145,6 +146,10 @@ class Binding:
             return [partial(tensors[op.tensor][self.part].copy_, planes)]
         if isinstance(op, Resize):
             return [partial(resize, maps[op.source], maps[op.target])]
+        if isinstance(op, Attention):
+            return [
+                partial(attend, [maps[v] for v in op.reads], maps[op.target], op.heads, op.scale)
+            ]
         if isinstance(op, Filter):
             options = tensors[op.taps], op.up, op.down, op.pad[0]
             return [partial(fir, maps[op.source], maps[op.target], *options)]

@@ -10,6 +10,7 @@ from ncsn_fast.backends.gpu.bound_conv import BoundConv
 from ncsn_fast.backends.gpu.candidates import Candidate, Card
 from ncsn_fast.backends.portable import convolve
 from ncsn_fast.backends.program import Action
+from ncsn_fast.compiler.attention import attention
 from ncsn_kernels.conv import Convolution, conv, conv_whole_image
 from ncsn_kernels.epilogue import Epilogue, Tile, finish
 from ncsn_kernels.prologue import prologue
@@ -73,6 +74,12 @@ def sum_launches(source: Tensor, epilogue: Epilogue, tile: Tile, gathers: bool) 
     statistics = new_statistics(source, tile.count(source)) if gathers else None
     launch = partial(finish, source, replace(epilogue, statistics=statistics), tile)
     return with_merge(launch, statistics, source)
+
+
+def attend(sources: list[Tensor], target: Tensor, heads: int, scale: float) -> None:
+    """torch's attention, on the maps as they lie. Padding channels are zeros, and stay so."""
+    queries, keys, values = (x.permute(0, 3, 1, 2) for x in sources)
+    target.permute(0, 3, 1, 2).copy_(attention(queries, keys, values, heads, scale))
 
 
 def _cuda_launches(bound: BoundConv, card: Card) -> Launches:
