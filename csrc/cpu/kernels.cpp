@@ -51,6 +51,6 @@ void run_group(const Operation* operations, int count, Group group, Team team) {
 }  // namespace
 
 const InstructionSet NCSN_ISA = {NCSN_NAME(NCSN_ISA), kLanes,   kPanelBlocks,
-                                 run_group,           langevin, hash_block};
+                                 run_group,           langevin, hash_blocks};
 
 }  // namespace ncsn

@@ -196,8 +196,9 @@ void run_langevin(const InstructionSet& isa, const Update& update, Index images,
 void run_hash(const InstructionSet& isa, const HashedBlock* blocks, Index count, int word_bytes,
               const std::int32_t* multipliers, std::uint64_t* hashes, int threads) {
   in_parallel(count < kParallelHashBlocks ? 1 : threads, [&](Team team) {
-    for (Index k = team.begin(count); k < team.end(count); ++k)
-      hashes[k] = isa.hash_block(blocks[k], word_bytes, multipliers);
+    const Index first = team.begin(count);
+    isa.hash_blocks(blocks + first, team.end(count) - first, word_bytes, multipliers,
+                    hashes + first);
   });
 }
 

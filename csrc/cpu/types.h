@@ -137,7 +137,8 @@ struct InstructionSet {
   void (*run_group)(const Operation* operations, int count, Group, Team);
   // Images times `chunks_of(values)` is the range of [begin, end).
   void (*langevin)(const Update&, Index begin, Index end);
-  std::uint64_t (*hash_block)(const HashedBlock&, int word_bytes, const std::int32_t* multipliers);
+  void (*hash_blocks)(const HashedBlock* blocks, Index count, int word_bytes,
+                      const std::int32_t* multipliers, std::uint64_t* hashes);
 };
 
 constexpr Index kUpdateChunk = 256;  // Philox counters

@@ -145,8 +145,7 @@ class CpuBackend(Backend):
         return [*steps, step | reading]
 
     def chunk_size(self, plan: Plan) -> int:
-        stages = ([op.flops for op in ops if isinstance(op, Conv)] for ops in plan.fused_stages)
-        each = min(CHUNK_FLOPS_A_THREAD / max(map(sum, stages)), MOST_IMAGES_A_THREAD)
+        each = min(CHUNK_FLOPS_A_THREAD / plan.longest_stage_flops, MOST_IMAGES_A_THREAD)
         return max(1, int(torch.get_num_threads() * (int(each) or each)))
 
     @classmethod

@@ -12,7 +12,7 @@ from torch import Tensor
 from ncsn_fast.backends import fp8
 from ncsn_fast.backends.hashing import HashKernel
 from ncsn_fast.backends.program import Action, Layer, Operands, Program, make_program
-from ncsn_fast.compiler.operations import CHANNEL_MULTIPLE, Conv, Plan
+from ncsn_fast.compiler.operations import Conv, Plan, padded
 from ncsn_fast.recording.graph import Node, Weight, WeightReader, current_value, evaluate
 
 # Of the stored feature maps. Each precision falls back on the one after it.
@@ -154,10 +154,6 @@ def even_parts(count: int, most: int) -> list[slice]:
     """As few parts as may be, in two sizes at most."""
     parts = -(-count // most)
     return [slice(count * k // parts, count * (k + 1) // parts) for k in range(parts)]
-
-
-def padded(channels: int) -> int:
-    return round_up(channels, CHANNEL_MULTIPLE)
 
 
 def round_up(count: int, multiple: int) -> int:

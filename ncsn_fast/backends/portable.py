@@ -174,7 +174,7 @@ class TorchBackend(Backend):
 
     def chunk_size(self, plan: Plan) -> int:
         budget = CHUNK_ELEMENTS.get(self.device.type, GPU_CHUNK_ELEMENTS)
-        return max(1, budget // max(value.channels * value.pixels for value in plan.values))
+        return max(1, budget // plan.largest_map)
 
     @staticmethod
     def langevin(state: ChainState, output: Tensor) -> None:

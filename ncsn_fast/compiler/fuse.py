@@ -12,7 +12,6 @@ from ncsn_fast.compiler import patterns
 from ncsn_fast.compiler.attention import attention
 from ncsn_fast.compiler.norms import FoundNorm, NormFinder
 from ncsn_fast.compiler.operations import (
-    CHANNEL_MULTIPLE,
     Attention,
     Conv,
     Export,
@@ -22,6 +21,7 @@ from ncsn_fast.compiler.operations import (
     Operation,
     Resize,
     Value,
+    padded,
 )
 from ncsn_fast.compiler.sums import as_sum
 from ncsn_fast.compiler.vectors import Factor, Vectors
@@ -261,5 +261,5 @@ class Fuser:
 
 
 def _padded(table: Node) -> Node:
-    missing = -table.shape[-1] % CHANNEL_MULTIPLE
+    missing = padded(table.shape[-1]) - table.shape[-1]
     return call(aten.pad.default, table, [0, missing]) if missing else table

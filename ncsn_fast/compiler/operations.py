@@ -17,6 +17,10 @@ INSTANCE_EPSILON = 1e-5  # InstanceNorm++'s
 CHANNEL_MULTIPLE = 16  # rows of biases and norm tables are padded with zeros to a multiple of this
 
 
+def padded(channels: int) -> int:
+    return channels + -channels % CHANNEL_MULTIPLE
+
+
 class Value(NamedTuple):
     """One image's feature map. One operation writes it, and `number` tells it from the others."""
 
@@ -335,3 +339,13 @@ class Plan:
     def flops(self) -> int:
         """An image, in the fused convolutions."""
         return sum(conv.flops for conv in self.convs)
+
+    @cached_property
+    def longest_stage_flops(self) -> int:
+        return max(sum(op.flops for op in ops if isinstance(op, Conv)) for ops in self.fused_stages)
+
+    @cached_property
+    def largest_map(self) -> int:
+        """The values that it has for one image, with its channels padded."""
+        values = [*self.values, *(conv.source for conv in self.convs)]
+        return max(padded(value.channels) * value.pixels for value in values)

@@ -9,7 +9,7 @@ import copy
 import gc
 import sys
 import threading
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -219,6 +219,9 @@ class Snapshot:
         self.tables = [namespace.live for namespace, _ in state.entries.values()]
         self.names = [name for _, name in state.entries.values()]
         containers = [container for container, _ in state.containers]
+        # Most are tables of hooks that are empty, and it is quicker to see that than to walk them.
+        self.empty = [whole for whole in containers if type(whole) is OrderedDict and not whole]
+        containers = [whole for whole in containers if type(whole) is not OrderedDict or whole]
         self.wholes = [*containers, *state.structures]
         self.sized = [container for container in containers if type(container) is not CellType]
         # A new attribute may hide a method, or answer a `hasattr`.
@@ -235,6 +238,7 @@ class Snapshot:
         return (
             len(objects) == len(self.objects)
             and all(map(is_, objects, self.objects))
+            and not any(self.empty)
             and list(map(len, self.sized)) == self.sizes
             and type(module) is self.module_class
             and all(array.tobytes() == content for array, content in self.arrays)

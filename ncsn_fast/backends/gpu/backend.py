@@ -5,7 +5,7 @@ from functools import cached_property
 from torch import Tensor
 
 from ncsn_fast.backends.fp8 import E4M3
-from ncsn_fast.backends.gpu.binding import Binding, Buffers, largest_map
+from ncsn_fast.backends.gpu.binding import Binding, Buffers
 from ncsn_fast.backends.gpu.bound_conv import pack_weight
 from ncsn_fast.backends.gpu.candidates import Card
 from ncsn_fast.backends.gpu.graphs import Graph
@@ -34,7 +34,7 @@ class TritonBackend(Backend):
         return pack_weight(weight, dtype, packing.halve, packing.reads_image)
 
     def check_plan(self, plan: Plan) -> None:
-        if largest_map(plan) > MOST_IMAGE_ELEMENTS:
+        if plan.largest_map > MOST_IMAGE_ELEMENTS:
             raise ValueError("a feature map of this image would pass the limit of 2^30 values")
 
     def on_cuda_kernel(self, plan: Plan) -> set[Conv]:
@@ -59,7 +59,7 @@ class TritonBackend(Backend):
         elements = min(
             wave * CHUNK_ELEMENTS_A_MULTIPROCESSOR, self.card.memory_bytes * MEMORY_SHARE / 2
         )
-        images = max(1, int(elements // largest_map(plan)))
+        images = max(1, int(elements // plan.largest_map))
         return images // wave * wave or images
 
     @staticmethod

@@ -12,7 +12,6 @@ from torch import Tensor
 from ncsn_fast.backends.gpu.bound_conv import BoundConv, NextPrologue, OwnPrologue
 from ncsn_fast.backends.gpu.candidates import CUDNN, Candidate, Card
 from ncsn_fast.backends.gpu.launches import attend, launches_for, sum_launches
-from ncsn_fast.backends.interface import padded
 from ncsn_fast.backends.program import Action, Operands
 from ncsn_fast.compiler.operations import (
     Attention,
@@ -24,6 +23,7 @@ from ncsn_fast.compiler.operations import (
     Plan,
     Resize,
     Value,
+    padded,
 )
 from ncsn_kernels.affine import affine, group_affine
 from ncsn_kernels.conv import Convolution
@@ -37,11 +37,6 @@ from ncsn_kernels.resize import resize
 Chooser = Callable[[BoundConv, Card], Candidate]
 
 
-def largest_map(plan: Plan) -> int:
-    values = [*plan.values, *(conv.source for conv in plan.convs)]
-    return max(padded(value.channels) * value.pixels for value in values)
-
-
 class Buffers:
     """The feature maps that all chunks of a batch use in turn: [N, H, W, C], C padded by zeros."""
 
@@ -49,7 +44,7 @@ class Buffers:
         self.plan, self.dtype, self.device, self.bytes = plan, dtype, device, 0
         shared = {buffer: v for v, buffer in plan.buffers.items() if v not in plan.lasting}
         self.shared = {buffer: self.new_map(value, images) for buffer, value in shared.items()}
-        self.scratch = [allocate((images * largest_map(plan),), dtype, device) for _ in range(2)]
+        self.scratch = [allocate((images * plan.largest_map,), dtype, device) for _ in range(2)]
         self.bytes += sum(tensor.nbytes for tensor in self.scratch)
 
     def new_map(self, value: Value, images: int) -> Tensor:

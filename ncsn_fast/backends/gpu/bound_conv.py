@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ncsn_fast.backends.fp8 import E4M3
-from ncsn_fast.backends.interface import pad_to, padded, round_up
-from ncsn_fast.compiler.operations import CHANNEL_MULTIPLE, Conv
+from ncsn_fast.backends.interface import pad_to, round_up
+from ncsn_fast.compiler.operations import CHANNEL_MULTIPLE, Conv, padded
 from ncsn_kernels.conv import Convolution
 from ncsn_kernels.epilogue import Epilogue
 from ncsn_kernels.prologue import Norm
