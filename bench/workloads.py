@@ -13,7 +13,8 @@ from ncsn_fast.compiler.plan import plan_graph
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.model import ScoreNetwork
 from ncsn_fast.models.settings import SamplingSettings, geometric_ladder
-from ncsn_fast.recording.record import Call, record
+from ncsn_fast.recording.call import Call
+from ncsn_fast.recording.record import record
 from tests.helpers import plan_of
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

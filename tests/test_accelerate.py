@@ -122,9 +122,16 @@ def test_another_function_is_computed_but_not_saved_as_ours(change, tmp_path):
         ncsn_fast.save(module, tmp_path / "model.safetensors")
 
 
-def test_a_fork_that_reads_its_own_sigmas_takes_no_others():
-    module = official()
-    OTHER_FUNCTIONS["a sigmoid"](module)
+def scaled_by_sigma(module, arguments):
+    x, labels = arguments
+    return x / module.sigmas[labels].view(-1, 1, 1, 1), labels
+
+
+@pytest.mark.parametrize(
+    "change", [OTHER_FUNCTIONS["a sigmoid"], lambda m: m.register_forward_pre_hook(scaled_by_sigma)]
+)
+def test_a_fork_that_reads_its_own_sigmas_takes_no_others(change):
+    change(module := official())
     with pytest.raises(ValueError, match="assign to them"):
         ncsn_fast.sample(module, 1, shape=(8, 8), steps_per_level=1, step_size=1e-5, sigmas=[3, 1])
 

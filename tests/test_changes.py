@@ -89,11 +89,13 @@ def test_it_is_followed(warm, change):
     assert error(score(x, 1), model(x, 1)) < TOLERANCE
 
 
-def test_sample_follows_it_too(warm):
-    model = warm[0]
+@pytest.mark.parametrize("change", ["two filters swapped", "pruning"])
+def test_sample_follows_it_too(warm, change):
+    model, other = warm[0], tiny(width=8).to(DEVICE)
     ncsn_fast.sample(model, 1, seed=0)
-    FOLLOWED["two filters swapped"](model)
-    found, expected = (ncsn_fast.sample(m, 1, seed=0) for m in (model, copy.deepcopy(model)))
+    FOLLOWED[change](model)
+    filters(other).copy_(filters(model))
+    found, expected = (ncsn_fast.sample(m, 1, seed=0) for m in (model, other))
     assert torch.equal(found, expected)
 
 

@@ -5,17 +5,20 @@ import functools
 import os
 import random
 import time
+import weakref
 from collections import namedtuple
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ncsn_fast
+from bench import official_style
 from bench.official_style import Network, conv, copy_of
 from ncsn_fast import FallbackWarning
 from ncsn_fast.runtime import registry
@@ -40,6 +43,8 @@ class Small(nn.Module):
         self.middle, self.first, self.last = middle, conv(2, 8), conv(8, 2)
         self.config = argparse.Namespace(model=argparse.Namespace(gain=1.0, gain_1=1.0), step=0)
         self.table, self.array, self.log = {"gains": [1.0]}, np.ones(2, np.float32), []
+        self.configs, self.parent = [self.config.model], weakref.ref(self.config.model)
+        self.slotted = Slotted()
         self.register_buffer("gain", torch.ones(()))
         self.dropout, self.batch_norm = nn.Dropout(0.5), nn.BatchNorm2d(8)
         self.to(DEVICE).eval()
@@ -76,7 +81,18 @@ def pick_gain(config, k):
     return getattr(config, f"gain_{k}")
 
 
-SLOTTED = Slotted()
+@dataclass
+class Fields:
+    gain: float = 1.0
+
+
+def imported(module, h):
+    from bench.official_style import DEEPER
+
+    return h * (1 + len(DEEPER))
+
+
+SLOTTED, FIELDS = Slotted(), Fields()
 STATE = {
     "a config's field": (
         lambda m, h: h * m.config.model.gain,
@@ -111,6 +127,35 @@ STATE = {
         lambda m, h: h.abs() if m.gain > 1 else h,
         lambda m, patch: m.gain.add_(1),
     ),
+    "a dict's key": (
+        lambda m, h: h * len(next(iter(m.table))),
+        lambda m, patch: m.table.update(g=m.table.pop("gains")),
+    ),
+    "a dataclass as keywords": (
+        lambda m, h: h * sum(asdict(FIELDS).values()),
+        lambda m, patch: patch.setattr(FIELDS, "gain", 2.0),
+    ),
+    "a computed name in a loop": (
+        lambda m, h: h * sum([getattr(c, "gain" + "_" * len(h[:1]) + "1") for c in m.configs]),
+        lambda m, patch: setattr(m.config.model, "gain_1", 2.0),
+    ),
+    "a weak reference": (
+        lambda m, h: h * m.parent().gain,
+        lambda m, patch: setattr(m.config.model, "gain", 2.0),
+    ),
+    "a weight's attribute": (
+        lambda m, h: h * getattr(m.first.weight, "times", 1.0),
+        lambda m, patch: setattr(m.first.weight, "times", 2.0),
+    ),
+    "a tensor's shape alone": (
+        lambda m, h: h * m.gain.numel(),
+        lambda m, patch: setattr(m.gain, "data", m.gain.repeat(2)),
+    ),
+    "whether a weight is trained": (
+        lambda m, h: h if m.first.bias.requires_grad else h.abs(),
+        lambda m, patch: m.requires_grad_(False),
+    ),
+    "an import inside it": (imported, lambda m, patch: patch.setattr(official_style, "DEEPER", [])),
     "the mode": (lambda m, h: h.abs() if m.training else h, lambda m, patch: m.train()),
     "running statistics": (
         lambda m, h: m.batch_norm(h),
@@ -172,6 +217,10 @@ def swallowing(module, h):
 PLAIN = {
     "changes 'step'": counting,
     "changes a list": logging,
+    "changes 'gain'": lambda m, h: (
+        setattr(m.slotted, "gain", m.slotted.gain + 1) or h * m.slotted.gain
+    ),
+    "changes 'penalty'": lambda m, h: setattr(m, "penalty", m.first.weight.sum()) or h,
     "reads a value that depends": swallowing,
     "by tolist": lambda m, h: h * m.first.bias.tolist()[0],
     "random numbers in dropout": lambda m, h: m.dropout(h),
@@ -217,7 +266,7 @@ def test_leaving_training_mode_compiles_it(x):
 def test_a_cache_may_fill(x):
     @functools.cache
     def ramp(width):
-        return torch.linspace(0, 1, width, device=DEVICE)
+        return torch.linspace(0, 1, width, device=DEVICE) * module.gain
 
     def middle(module, h):
         if "doubled" not in module.table:
@@ -248,6 +297,7 @@ NUMBERS = {
     "tensor": (lambda m, h, t: h * torch.tensor([t], device=h.device), 1),
     "arithmetic": (lambda m, h, t: t * h - t + h / t, 1),
     "isinstance": (lambda m, h, t: h + torch.as_tensor(t) * isinstance(t, float), 1),
+    "its type": (lambda m, h, t: h * t if type(t) is float else h, 3),
     "a branch": (lambda m, h, t: h if t > 1 else -h, 3),
     "Python's arithmetic": (lambda m, h, t: h * (t**2 + 1), 3),
     "NumPy": (lambda m, h, t: h * np.sqrt(t), 3),
@@ -277,6 +327,8 @@ def writes_through_views(module, h):
 SPELLINGS = {
     "writes through views": writes_through_views,
     "a list as an index": lambda m, h: h[:, [7, 6, 5, 4, 3, 2, 1, 0]] * h.new_tensor([2.0]),
+    "a write to a transposed map": lambda m, h: (g := h.mT * 2)[..., :2].neg_().sum() + g.mT,
+    "a checkpoint": lambda m, h: checkpoint(F.elu, h, use_reentrant=False),
     "a mean over the batch": lambda m, h: h - h.mean(0),
     "the batch's size": lambda m, h: h / len(h),
     "the device": lambda m, h: h if h.device.type == DEVICE.type and not h.is_meta else -h,
@@ -292,8 +344,22 @@ def test_anything_else_runs_between_the_fused_layers(spelling, x):
     assert is_compiled(score)
 
 
-def test_gradients_that_a_graph_would_lose_come_from_the_module(x):
-    score = ncsn_fast.accelerate(module := Small(SPELLINGS["no gradients"]))
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, h: h)
+    backward = staticmethod(lambda ctx, upstream: -upstream)
+
+
+OWN_GRADIENTS = {
+    "no_grad": SPELLINGS["no gradients"],
+    "straight through": lambda m, h: (h.data.round_(), h)[1],
+    "an autograd function": lambda m, h: Reversed.apply(h),
+    "a hook on a map": lambda m, h: (h.requires_grad and h.register_hook(torch.neg), h)[1],
+}
+
+
+@pytest.mark.parametrize("kind", OWN_GRADIENTS)
+def test_gradients_that_a_graph_would_lose_come_from_the_module(kind, x):
+    score = ncsn_fast.accelerate(module := Small(OWN_GRADIENTS[kind]))
     with torch.enable_grad(), pytest.warns(FallbackWarning, match="gradients"):
         (found,), (expected,) = (
             torch.autograd.grad(f(x.requires_grad_()).sum(), x) for f in (score, module)
@@ -368,6 +434,7 @@ def test_coordinate_channels():
     assert error((score := ncsn_fast.accelerate(module))(x, labels), module(x, labels)) < TOLERANCE
     assert "100.0% of the arithmetic is fused" in str(score)
     options = {"shape": x.shape[1:], "steps_per_level": 1, "step_size": 1e-5, "seed": 0}
+    options["denoise"] = False
     expected = ncsn_fast.sample(module.__call__, 2, sigmas=module.sigmas, **options)
     assert error(ncsn_fast.sample(module, 2, **options), expected) < TOLERANCE
 
@@ -383,3 +450,54 @@ def test_a_network_that_takes_no_labels(is_recordable):
     with nullcontext() if is_recordable else pytest.warns(FallbackWarning, match="changes a list"):
         found = ncsn_fast.sample(module, 2, **options)
     assert error(found, ncsn_fast.sample(ours, 2, **options)) < TOLERANCE
+
+
+def test_labels_are_never_made_up_nor_clamped(x):
+    def middle(module, h, t):
+        return h + (module.steps(t - 1) + module.steps.weight[t + 1])[..., None, None]
+
+    module, labels = Small(middle), torch.tensor([1, 3, 2], device=DEVICE)
+    module.steps = nn.Embedding(5, 8).to(DEVICE)
+    assert error(ncsn_fast.accelerate(module)(x, labels), module(x, labels)) < TOLERANCE
+    module.middle = lambda m, h, t: F.instance_norm(h) * m.steps(t - 1)[..., None, None]
+    with pytest.raises(IndexError):
+        ncsn_fast.accelerate(module.cpu())(x.cpu(), labels.cpu() - 1)
+
+
+def test_nan_passes_through_a_maximum(x):
+    score = ncsn_fast.accelerate(Small(lambda m, h: F.max_pool2d(h, 5, 1, 2)))
+    x = x.repeat(1, 1, 4, 4)
+    x[0, 0, 0, 0] = torch.nan
+    assert score(x)[0, :, 3, 3].isnan().all()
+
+
+def test_a_list_among_the_arguments_may_be_changed(x):
+    score, skips = ncsn_fast.accelerate(Small(lambda m, h, kept: h + kept.pop())), [1.0, 2.0]
+    with pytest.warns(FallbackWarning, match="among its arguments"):
+        score(x, skips)
+    assert skips == [1.0]
+
+
+def test_writes_follow_the_real_layout(x):
+    module = Small(lambda m, h: h.contiguous().mul_(2) + h)  # a copy only if h is channels-last
+    score = ncsn_fast.accelerate(module)
+    for images in (x, x.contiguous(memory_format=torch.channels_last)):
+        assert error(score(images), module(images)) < TOLERANCE
+
+
+def test_equal_and_detached_outputs(x):
+    module = Small(None)
+    module.forward = lambda x: (module.first(x), module.first(x), module.first(x).detach())
+    with torch.enable_grad():
+        first, second, detached = ncsn_fast.accelerate(module)(x)
+    assert first.data_ptr() != second.data_ptr()
+    assert [y.requires_grad for y in (first, second, detached)] == [True, True, False]
+
+
+def test_cached_parametrizations_keep_their_values(x):
+    module = Small(lambda m, h: h)
+    nn.utils.parametrizations.weight_norm(module.last)
+    expected, score = module(x), ncsn_fast.accelerate(module)
+    with nn.utils.parametrize.cached():
+        assert all(error(f(x), expected) < TOLERANCE for f in (score, module, score))
+    assert is_compiled(score)

@@ -37,7 +37,7 @@ void pool(const Operation& op, const Group& group, Team team) {
     const Affine affine = affine_of(op, group, image, block);
     const Vec scale = affine.scale * (1.f / (kPool * kPool)),
               shift = affine.shift * (count / (kPool * kPool));
-    const auto join = [](Vec a, Vec b) { return kMax ? greater(a, b) : a + b; };
+    const auto join = [](Vec a, Vec b) { return kMax ? (b != b ? b : greater(a, b)) : a + b; };
     const Vec padding = splat(kMax ? -__builtin_inff() : 0);
     const auto column = [&](int x) {
       if (x >= width) return padding;

@@ -15,7 +15,7 @@ BLOCK_ELEMENTS = 2048
 
 @triton.jit
 def _join(a: tl.tensor, b: tl.tensor, MAXIMUM: tl.constexpr) -> tl.tensor:
-    return tl.maximum(a, b) if MAXIMUM else a + b
+    return tl.maximum(a, b, tl.PropagateNan.ALL) if MAXIMUM else a + b
 
 
 @triton.jit(do_not_specialize=["height", "width", "tiles", "levels"])

@@ -13,6 +13,7 @@ from ncsn_fast.backends.interface import Backend, ChainState
 from ncsn_fast.backends.portable import TorchBackend
 from ncsn_fast.backends.program import Action, Program
 from ncsn_fast.compiler.operations import Plan
+from ncsn_fast.compiler.summary import unfused_flops
 from ncsn_fast.recording.graph import Node, Weight
 
 # A relative L2 error up to this passes at once. A larger one must be explained by rounding.
@@ -72,17 +73,17 @@ def _check_step(built: Captured, backend: Backend, plan: Plan) -> bool:
     """Raise WrongResult if a replay is wrong. Returns False if an overflow leaves that open."""
     program, state, device = built.program, built.state, backend.device
     generator = torch.Generator(device).manual_seed(0)
-    inputs = [_random_input(node, plan, generator, device) for node in plan.inputs]
-    label = int(inputs[1].max()) if state else 0
-    if state is not None:  # a chain has one label for all of its images
-        inputs[1].fill_(label)
+    inputs = [
+        _test_input(*pair, plan, generator)
+        for pair in zip(plan.inputs, program.inputs, strict=True)
+    ]
     reference = _reference(backend, "fp32", plan)
     exact = _evaluate(reference, reference.run, inputs, plan.images)
     size = exact.square().mean().sqrt().item()
     if not 0 < size < math.inf:
         return False
     if state is not None:
-        _fill_update(state, label, drift=1 / size, generator=generator)
+        _fill_update(state, int(inputs[1][0]), drift=1 / size, generator=generator)
 
     found = _evaluate(program, built.replay, inputs, plan.images)
     error = image_errors(found, exact).max().item()
@@ -102,31 +103,32 @@ def _check_step(built: Captured, backend: Backend, plan: Plan) -> bool:
                 f"the network's output is {error:.2%} off, where the torch back end in "
                 f"{backend.precision} is {rounding:.2%} off"
             )
-    has_races = device.type == "cuda"  # the interpreter has none
-    if has_races and not torch.equal(_evaluate(program, built.replay, inputs, plan.images), found):
+    # The interpreter has no races, and PyTorch's own products need not repeat to the bit.
+    must_repeat = device.type == "cuda" and not unfused_flops(plan).total()
+    if must_repeat and not torch.equal(
+        _evaluate(program, built.replay, inputs, plan.images), found
+    ):
         raise WrongResult("the network's output changes from run to run")
     if state is not None:
         _check_update(state, inputs[0], program.outputs[0])
     return True
 
 
-def _random_input(
-    node: Node, plan: Plan, generator: torch.Generator, device: torch.device
-) -> Tensor:
-    """An image fills its range, and labels go through their levels from the last on."""
-    blank = torch.empty(node.shape, dtype=node.dtype, device=device)
-    if not (node.dtype.is_floating_point or node.dtype.is_complex):
-        levels = plan.index_limits.get(node, 1 if node.dtype != torch.bool else 2)
-        numbers = (torch.arange(blank.numel(), device=device) - 1) % levels
-        return blank.copy_(numbers.view(node.shape))
-    # Any other number, such as a sigma or a time, is likeliest to be valid near one half.
+def _is_image(x: Tensor) -> bool:
+    return x.ndim >= 3 and x.shape[-1] > 1 and (x.is_floating_point() or x.is_complex())
+
+
+def _test_input(node: Node, example: Tensor, plan: Plan, generator: torch.Generator) -> Tensor:
+    """An image gets random values in its range. Labels and sigmas stay as the caller has them."""
+    if not _is_image(example):
+        return example.clone()
     ingests = (op for op in plan.images_ingested.values() if op.tensor is node)
-    centre, reach = next(((op.centre, 1 / abs(op.scale)) for op in ingests), (0.5, 0.25))
-    return blank.uniform_(centre - reach, centre + reach, generator=generator)
+    centre, reach = next(((op.centre, 1 / abs(op.scale)) for op in ingests), (0.5, 0.5))
+    return torch.empty_like(example).uniform_(centre - reach, centre + reach, generator=generator)
 
 
 def _jittered(x: Tensor, generator: torch.Generator) -> Tensor:
-    if x.ndim < 3 or not (x.is_floating_point() or x.is_complex()):
+    if not _is_image(x):
         return x
     steps = max(JITTER, torch.finfo(x.dtype).eps)
     return x + steps * x.std() * torch.empty_like(x).normal_(generator=generator)

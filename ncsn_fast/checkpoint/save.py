@@ -11,7 +11,7 @@ from ncsn_fast.checkpoint.native import is_safetensors, read_safetensors, write_
 from ncsn_fast.checkpoint.official import write_official
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.equivalence import read_architecture
-from ncsn_fast.models.live import unwrap
+from ncsn_fast.models.live import nominal_architecture, unwrap
 from ncsn_fast.models.model import ScoreNetwork
 from ncsn_fast.models.settings import as_ladder
 
@@ -25,7 +25,9 @@ def save(model: nn.Module, path: str | Path) -> None:
     module, path = unwrap(model), Path(path).expanduser()
     if path.is_file() and is_safetensors(path) and "training" in (read_safetensors(path)[1] or {}):
         raise FileExistsError(f"{path} holds a training run's state: save under another name")
-    description = describe_module(module, read_architecture(module))
+    named = nominal_architecture(module)
+    shape = (named and describe_module(module, named).sampling.shape) or (0, 0, 0)
+    description = describe_module(module, read_architecture(module, shape[-2:]))
     description.sampling.check()
     write = write_official if path.suffix in (".pth", ".pt") else write_native
     write(path, description, dict(module.named_parameters()))

@@ -260,7 +260,7 @@ class Plan:
     stages: tuple[Torch | Fused, ...]
     outputs: tuple[Node, ...]
     images: int  # the batch size of the fused operations
-    index_limits: dict[Node, int]  # for an input that indexes tables, the rows of the shortest
+    index_ranges: dict[Node, range]  # the values that an input may have, if it indexes tables
 
     def __post_init__(self) -> None:
         written: set[Value] = set()

@@ -12,8 +12,8 @@ from ncsn_fast.compiler.fuse import Fuser
 from ncsn_fast.compiler.operations import Export, Fused, Operation, Plan, Torch, Value
 from ncsn_fast.compiler.patterns import as_convolution
 from ncsn_fast.compiler.simplify import simplify
-from ncsn_fast.compiler.vectors import lookup_of
-from ncsn_fast.recording.graph import Input, Node, ordered
+from ncsn_fast.compiler.vectors import argument_behind, lookup_of
+from ncsn_fast.recording.graph import Node, ordered
 from ncsn_fast.recording.record import Graph
 from ncsn_fast.recording.shapes import aten
 
@@ -36,19 +36,20 @@ def make_plan(inputs: Sequence[Node], outputs: Sequence[Node], device: torch.dev
             weights[node.shape[0]] += math.prod(node.args[1].shape)
         images = max(weights, key=weights.__getitem__, default=0)
         operations = Fuser(outputs, images, device).run() if images else []
-        stages, limits = _stages(_renumbered(operations), inputs, outputs), _index_limits(outputs)
-        plan = _plans[key] = Plan(tuple(inputs), stages, tuple(outputs), images, limits)
+        stages, ranges = _stages(_renumbered(operations), inputs, outputs), _index_ranges(outputs)
+        plan = _plans[key] = Plan(tuple(inputs), stages, tuple(outputs), images, ranges)
     return plan
 
 
-def _index_limits(outputs: Sequence[Node]) -> dict[Node, int]:
-    limits: dict[Node, int] = {}
-    for table, index in filter(None, map(lookup_of, ordered(outputs))):
-        while index.is_a(aten.to, aten.reshape, aten.expand):
-            index = index.args[0]
-        if isinstance(index, Input) and not index.dtype.is_floating_point:
-            limits[index] = min(table.shape[0], limits.get(index, table.shape[0]))
-    return limits
+def _index_ranges(outputs: Sequence[Node]) -> dict[Node, range]:
+    ranges: dict[Node, range] = {}
+    for node in ordered(outputs):
+        if (lookup := lookup_of(node)) and (argument := argument_behind(lookup[1])):
+            rows = lookup[0].shape[0]
+            own = range(0 if node.is_a(aten.embedding) else -rows, rows)
+            known = ranges.get(argument, own)
+            ranges[argument] = range(max(known.start, own.start), min(known.stop, own.stop))
+    return ranges
 
 
 def _renumbered(operations: list[Operation]) -> list[Operation]:

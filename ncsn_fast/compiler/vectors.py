@@ -7,7 +7,7 @@ import torch
 
 from ncsn_fast.compiler.sums import as_sum
 from ncsn_fast.compiler.views import view_of
-from ncsn_fast.recording.graph import Node, call, converted, literal_node, reshaped
+from ncsn_fast.recording.graph import Input, Node, call, converted, literal_node, reshaped
 from ncsn_fast.recording.shapes import aten
 
 
@@ -34,6 +34,13 @@ def lookup_of(node: Node) -> tuple[Node, Node] | None:
     return (table, index) if table.is_constant and is_by_rows and is_list else None
 
 
+def argument_behind(index: Node) -> Input | None:
+    """The module's integer argument that this index is, reshaped or repeated."""
+    while index.is_a(aten.to, aten.reshape, aten.expand):
+        index = index.args[0]
+    return index if isinstance(index, Input) and not index.dtype.is_floating_point else None
+
+
 class Vectors:
     """Makes and combines the vectors of a batch of `images`."""
 
@@ -55,7 +62,8 @@ class Vectors:
     def _from_lookups(self, node: Node, ndim: int, channels: int) -> Vector | None:
         """Columns of a lookup, or sums and products of such."""
         view = view_of(node)
-        if view.base.is_a(aten.embedding) and (lookup := lookup_of(view.base)):
+        lookup = lookup_of(view.base) if view.base.is_a(aten.embedding) else None
+        if lookup and argument_behind(lookup[1]):  # whose range is checked before each call
             (table, index), meta = lookup, view.meta[(None,) * (ndim - len(node.shape))]
             width, start, step = table.shape[1], meta.storage_offset(), meta.stride(1)
             columns = meta.shape[1] if step else 1

@@ -1,7 +1,7 @@
 """Shows that a live module is one of our networks, by comparing the two plans."""
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,25 +13,31 @@ from ncsn_fast.compiler.plan import make_plan
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.live import nominal_architecture
 from ncsn_fast.models.model import ScoreNetwork, skeleton
-from ncsn_fast.models.recognise import check_finite
+from ncsn_fast.models.recognise import check_finite, recognise
 from ncsn_fast.models.score_graph import read_score_graph, score_call
 from ncsn_fast.recording.graph import Node, evaluate
 from ncsn_fast.recording.record import Recording, record
 
-SIDE = 4  # of the coarsest map, which is the least that circular padding allows
+SIDE = 4  # of the coarsest map, at least, which circular padding needs
 
 
-def read_architecture(module: nn.Module) -> Architecture:
-    """The architecture that computes just what `module` does, or an error if there is none."""
-    return checked_architecture(module)[0]
+def read_architecture(module: nn.Module, size: Sequence[int] = (0, 0)) -> Architecture:
+    """The architecture that computes just what `module` does, or an error if there is none.
+
+    They are compared on images of about this height and width.
+    """
+    return checked_architecture(module, size)[0]
 
 
-def checked_architecture(module: nn.Module) -> tuple[Architecture, Recording]:
+def checked_architecture(module: nn.Module, size: Sequence[int]) -> tuple[Architecture, Recording]:
     """Also returns the recording that showed it."""
-    architecture = nominal_architecture(module)
-    check_finite(dict(module.named_parameters()))
-    shape = 2, architecture.channels, *[SIDE * architecture.shrinkage] * 2
-    call = score_call(shape, torch.device("cpu"))
+    weights = dict(module.named_parameters())
+    of_weights = recognise(weights)
+    check_finite(weights)
+    architecture = nominal_architecture(module) or of_weights
+    step = architecture.shrinkage
+    sides = [max(SIDE, side // step) * step for side in size]  # at which the official code works
+    call = score_call((2, architecture.channels, *sides), torch.device("cpu"))
     recording = record(module, call)
     if recording.graph is None:
         raise ValueError(f"the module cannot be shown to be NCSN or NCSNv2: {recording.refusal}")

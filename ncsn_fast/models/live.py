@@ -1,6 +1,5 @@
 """What a live module's weights and attributes say about it: ours, the official one, or a fork."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 from torch import nn
@@ -8,7 +7,7 @@ from torch import nn
 from ncsn_fast.models.architecture import ACTIVATIONS, Architecture
 from ncsn_fast.models.blocks import make_activation
 from ncsn_fast.models.model import ScoreNetwork, convolutions
-from ncsn_fast.models.recognise import recognise
+from ncsn_fast.models.recognise import architecture_with
 
 
 class Wrapper(nn.Module):
@@ -39,9 +38,22 @@ def input_transform(module: nn.Module) -> str | None:
     return "logit" if getattr(module, "logit_transform", False) else None
 
 
-def nominal_architecture(module: nn.Module) -> Architecture:
-    """The architecture that the module is named after. Its `forward` may compute something else."""
-    found = recognise(dict(module.named_parameters()))
+def nominal_architecture(module: nn.Module) -> Architecture | None:
+    """The architecture that a module's first and last layers name, if it looks like NCSN.
+
+    It may have other layers too, and its `forward` may compute something else.
+    """
+    first, last = (getattr(module, name, None) for name in ("begin_conv", "end_conv"))
+    if (
+        not isinstance(first, nn.Conv2d)
+        or not isinstance(last, nn.Conv2d)
+        or first.out_channels < 2
+    ):
+        return None
+    embedding = getattr(getattr(module, "normalizer", None), "embed", None)
+    found = architecture_with(
+        last.out_channels, first.out_channels, module._modules, getattr(embedding, "weight", None)
+    )
     layers = convolutions(module).items()
     kinds: dict[type, str] = {type(make_activation(name)): name for name in ACTIVATIONS}
     return replace(
@@ -52,10 +64,3 @@ def nominal_architecture(module: nn.Module) -> Architecture:
         circular_convs=frozenset(name for name, conv in layers if conv.padding_mode == "circular"),
         input_range=module.input_range if isinstance(module, ScoreNetwork) else (0, 1),
     )
-
-
-def architecture_if_any(module: nn.Module) -> Architecture | None:
-    """As `nominal_architecture`, or None if the weights fit none."""
-    with suppress(ValueError):
-        return nominal_architecture(module) if looks_like_ncsn(module) else None
-    return None

@@ -1,7 +1,6 @@
 """Tell the architecture from the names and shapes of the weights."""
 
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -36,17 +35,25 @@ def recognise(weights: Mapping[str, Tensor]) -> Architecture:
             "module, and pass it to `accelerate` or `sample`"
         )
     stages = {key.split(".")[0] for key in weights}
-    embedding = weights.get("normalizer.embed.weight")
-    architecture = Architecture(
+    architecture = architecture_with(
+        channels, width, stages, weights.get("normalizer.embed.weight")
+    )
+    _check_layout(architecture, weights)
+    return architecture
+
+
+def architecture_with(
+    channels: int, width: int, layers: Collection[str], embedding: Tensor | None
+) -> Architecture:
+    """`layers` are the top-level names, and `embedding` is the last norm's, if it has one."""
+    return Architecture(
         channels=channels,
         width=width,
-        depth="deepest" if "res31" in stages else "deeper" if "res5" in stages else "base",
+        depth="deepest" if "res31" in layers else "deeper" if "res5" in layers else "base",
         norm_levels=None if embedding is None else len(embedding),
         norm_keeps_means=embedding is None or embedding.shape[-1] != 2 * width,
         divide_by_sigma=embedding is None,
     )
-    _check_layout(architecture, weights)
-    return architecture
 
 
 def check_finite(weights: Mapping[str, Tensor]) -> None:
@@ -60,13 +67,8 @@ def check_finite(weights: Mapping[str, Tensor]) -> None:
         raise ValueError(f"the weights hold NaN or infinity, in {_some(broken)}")
 
 
-@lru_cache(maxsize=16)
-def _shapes_of(architecture: Architecture) -> dict[str, torch.Size]:
-    return {name: weight.shape for name, weight in skeleton(architecture).named_parameters()}
-
-
 def _check_layout(architecture: Architecture, weights: Mapping[str, Tensor]) -> None:
-    expected = _shapes_of(architecture)
+    expected = {name: weight.shape for name, weight in skeleton(architecture).named_parameters()}
     faults = {
         "missing": [name for name in expected if name not in weights],
         "unexpected": [name for name in weights if name not in expected],

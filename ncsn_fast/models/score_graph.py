@@ -11,8 +11,9 @@ from ncsn_fast.compiler.plan import make_plan
 from ncsn_fast.compiler.simplify import simplify
 from ncsn_fast.compiler.vectors import lookup_of
 from ncsn_fast.compiler.views import view_of
+from ncsn_fast.recording.call import Call
 from ncsn_fast.recording.graph import Node, Weight, converted, ordered
-from ncsn_fast.recording.record import Call, Graph, record
+from ncsn_fast.recording.record import Graph, record
 from ncsn_fast.recording.shapes import aten
 
 

@@ -1,5 +1,6 @@
 """The two torch modes through which the recorder sees a `forward`."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ncsn_fast.recording.numbers import Number, with_numbers_as_tensors
 from ncsn_fast.recording.recorder import Recorder
-from ncsn_fast.recording.shapes import META, found_in
+from ncsn_fast.recording.shapes import found_in
 
 # These give Python a tensor's values or memory without an ATen operation.
 READ_VALUES = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage"}
 READ_VALUES |= {"__repr__", "__format__", "storage", "__deepcopy__", "__reduce_ex__"}
-USE_AUTOGRAD = {"grad", "backward", "register_hook", "retain_grad", "requires_grad_"}
+USE_AUTOGRAD = {"grad", "backward", "register_hook", "retain_grad", "requires_grad_", "__set__"}
+ASK_AUTOGRAD = {Tensor.requires_grad, Tensor.grad_fn, Tensor.is_leaf}
 
 
 class OperationMode(TorchDispatchMode):
@@ -30,7 +32,11 @@ class OperationMode(TorchDispatchMode):
         return False  # or torch would import its whole compiler
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.recorder.operation(op, args, kwargs or {})
+        self.recorder.is_busy = True
+        try:
+            return self.recorder.operation(op, args, kwargs or {})
+        finally:
+            self.recorder.is_busy = False
 
 
 class FunctionMode(TorchFunctionMode):
@@ -49,33 +55,59 @@ class FunctionMode(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         recorder, name, kwargs = self.recorder, getattr(function, "__name__", ""), kwargs or {}
+        if recorder.is_busy:
+            return function(*args, **kwargs)
         if recorder.has_numbers and found_in([args, kwargs], Number):
             return with_numbers_as_tensors(function, args, kwargs)
-        subject = args[0] if args and isinstance(args[0], Tensor) else None
-        if name == "__get__" and function.__self__ in self.answers and args[0].device == META:
-            return self.answers[function.__self__]
-        if name == "__get__" and function.__self__ is Tensor.dtype and recorder.in_float32:
-            return recorder.dtype_of(args[0])
-        if name in USE_AUTOGRAD or name == "__set__":
-            recorder.refuse(f"it uses autograd, or assigns to a tensor's attribute ({name})")
-        if subject is not None and not recorder.is_literal(subject):
-            if name in READ_VALUES:
-                recorder.refuse(f"its Python code reads a tensor's values, by {name}")
-            moved = [name] if name in ("cpu", "cuda") else []
-            moved += found_in([args, kwargs], str | torch.device) if name == "to" else []
-            if any(torch.device(device).type != recorder.device.type for device in moved):
-                recorder.refuse("it moves a tensor to another device")
-        # These would make a meta tensor of the data, and so lose it.
-        if name == "new_tensor" and subject is not None:
-            return torch.tensor(
-                *args[1:], **{"dtype": subject.dtype, "device": recorder.device} | kwargs
-            )
+        if name in USE_AUTOGRAD or getattr(function, "__self__", None) is Tensor.grad:
+            recorder.refuse("it uses autograd, or assigns to a tensor's attribute")
+        if not args or not isinstance(args[0], Tensor):
+            return function(*args, **kwargs)
+        if not recorder.is_literal(args[0]):
+            self._check(name, args, kwargs)
+        if name == "__get__":
+            return self._attribute(function.__self__, args[0])
+        return self._method(function, name, args, kwargs)
+
+    def _check(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        """For a method of a placeholder or a weight."""
+        recorder = self.recorder
+        if name in READ_VALUES:
+            recorder.refuse(f"its Python code reads a tensor's values, by {name}")
+        moved = [name] if name in ("cpu", "cuda") else []
+        moved += found_in([args, kwargs], str | torch.device) if name == "to" else []
+        if any(torch.device(device).type != recorder.device.type for device in moved):
+            recorder.refuse("it moves a tensor to another device")
+        if not args[0].is_meta:
+            recorder.held[id(args[0])] = args[0]
+
+    def _attribute(self, descriptor: Any, tensor: Tensor) -> Any:
+        recorder, read = self.recorder, partial(descriptor.__get__, tensor)
+        if tensor.is_meta and descriptor in self.answers:
+            return self.answers[descriptor]
+        if descriptor is Tensor.dtype:
+            return recorder.dtype_of(tensor)
+        if descriptor in ASK_AUTOGRAD:
+            if id(tensor) in recorder.held:
+                return recorder.guard(read)
+            recorder.hides_gradients |= recorder.has_gradients  # the true answer may be another
+        return read()
+
+    def _method(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Some methods would make a meta tensor of a Python list, or name the meta device."""
+        tensor, device = args[0], self.recorder.device
         if name in ("__getitem__", "__setitem__"):
             index = tuple(map(_as_index, args[1])) if type(args[1]) is tuple else _as_index(args[1])
-            args = args[0], index, *args[2:]
-        if name == "get_device":
-            return -1 if recorder.device.index is None else recorder.device.index
+            args = tensor, index, *args[2:]
+        elif tensor.is_meta and _needs_only_its_kind(name, args, kwargs):
+            args = torch.empty(0, dtype=tensor.dtype, device=device), *args[1:]
         return function(*args, **kwargs)
+
+
+def _needs_only_its_kind(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a method reads nothing of its tensor but the type and the device."""
+    is_new = name in ("new", "new_tensor") and not found_in(args[1:], Tensor)
+    return is_new or (name in ("type", "get_device") and len(args) == 1 and not kwargs)
 
 
 def _as_index(part: Any) -> Any:

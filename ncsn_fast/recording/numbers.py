@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,14 +56,14 @@ for _name in OPERATORS.split():
 
 def as_tensor(number: float) -> Tensor:
     """The graph's input for this argument, which loses none of its digits."""
-    kind = torch.float64 if isinstance(number, float) else torch.int64
+    kind = torch.int64 if isinstance(number, int | np.integer) else torch.float64
     return torch.tensor(number, dtype=kind, device="cpu")
 
 
 def with_numbers_as_tensors(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The result of a torch function that was given a `Number`."""
     number, *others = found_in([args, kwargs], Number)
-    natural = torch.get_default_dtype() if number.kind is float else torch.int64
+    natural = torch.as_tensor(number.kind(0)).dtype
     if not others and function in (torch.tensor, torch.as_tensor, torch.full):
         given: Any = args[-1] if args else None
         is_listed = type(given) in (list, tuple) and len(given) == 1 and given[0] is number

@@ -6,16 +6,17 @@ computes names, as with `getattr`, may read every attribute of the objects that 
 """
 
 import copy
+import copyreg
+import dis
+import functools
 import gc
 import sys
 import threading
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import repeat
-from operator import is_
-from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from types import CellType, CodeType, FrameType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,18 @@ COMPUTE_NAMES = {"getattr", "setattr", "hasattr", "vars", "__dict__", "attrgette
 LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy"}
 CONTAINERS = (dict, list, set, deque)
 IMMUTABLE = (int, float, complex, str, bytes, range, type(None), torch.dtype, torch.device)
+WRAPPERS = (functools.partial, property, staticmethod, classmethod, MappingProxyType)
 HIDDEN_STATE = (Iterator, threading.local, type(threading.RLock()), torch.jit.ScriptModule)
+IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 
 
-def is_library(module_name: object) -> bool:
-    return str(module_name).partition(".")[0] in LIBRARIES
+def keeps_own_tables(module_name: object) -> bool:
+    """Whether it is a library whose globals, such as `sys.modules`, change at any time.
+
+    Those of `torch.nn` are watched like a user's, since they hold the global hooks and caches.
+    """
+    name = str(module_name)
+    return name.partition(".")[0] in LIBRARIES and not name.startswith("torch.nn.")
 
 
 @dataclass
@@ -47,73 +55,93 @@ class Namespace:
 
 
 class PythonState:
-    """Give `enter` each frame as it starts, then call `finish`."""
+    """Give `enter` each frame as it starts. Each object is copied before any code can reach it."""
 
     def __init__(self, module: nn.Module) -> None:
         self.names = {"__call__"}
         self.codes: dict[CodeType, bool] = {}  # whether each computes names
         self.namespaces: dict[int, Namespace] = {}  # by their owner's id
-        self.holders: defaultdict[str, list[Namespace]] = defaultdict(list)
+        self.holders: defaultdict[str, list[Namespace]] = defaultdict(list)  # of names not yet used
         self.entries: dict[tuple[int, str], tuple[Namespace, str]] = {}
         self.visited: dict[int, object] = {id(module): None}  # the module must be free to go
-        self.containers: list[tuple[Any, Any]] = []  # with a copy of each one's contents
+        self.opened: set[int] = set()
         self.structures: list[object] = []  # objects whose class or parts could be replaced
+        # Each of these comes with what it held before.
+        self.containers: list[tuple[Any, list[Any]]] = []
+        self.slots: list[tuple[object, str, Any]] = []
         self.arrays: list[tuple[np.ndarray, bytes]] = []
-        self.generators: list[tuple[Any, Any]] = []  # NumPy's, with their states
+        self.generators: list[tuple[Any, Any]] = []  # NumPy's
+        self.caches: list[tuple[Any, int]] = []  # from `functools`, with their misses
         self.hidden: str | None = None  # the type of an object whose state cannot be seen
         self.module_class = type(module)
-        self._add_namespace(module, Namespace(vars(module), dict(vars(module))))
+        self._add_namespace(module, vars(module))
         self._visit(self.module_class)
 
     def enter(self, frame: FrameType) -> list[tuple[Namespace, str]]:
         """Follow the names of a function that is about to run. Returns the entries that are new."""
-        code, count = frame.f_code, len(self.entries)
-        if code not in self.codes:
-            self._read_code(code, frame.f_globals)
-        if self.codes[code]:
-            for value in frame.f_locals.values():
-                self._open(value)
+        count = len(self.entries)
+        if frame.f_code not in self.codes:
+            self._read_code(frame.f_code, frame.f_globals)
+        self.hand_to(frame)
         return list(self.entries.values())[count:] if len(self.entries) > count else []
 
+    def hand_to(self, frame: FrameType, values: Sequence[Any] | None = None) -> None:
+        """The frame has these values, or else its variables, and may compute names in them."""
+        if self.codes.get(frame.f_code):
+            for value in frame.f_locals.values() if values is None else values:
+                self._open(value)
+
     def _read_code(self, code: CodeType, globals_: dict[str, Any]) -> None:
-        home = globals_.get("__name__")
-        computes_names = not is_library(home) and not COMPUTE_NAMES.isdisjoint(code.co_names)
-        self.codes[code] = computes_names
+        home = str(globals_.get("__name__"))
+        # torch computes only the names of layers and weights, which are all watched anyway.
+        is_torchs = home.partition(".")[0] == "torch"
+        self.codes[code] = not is_torchs and not COMPUTE_NAMES.isdisjoint(code.co_names)
         texts = (constant for constant in code.co_consts if isinstance(constant, str))
-        names = {code.co_name, *code.co_names, *texts}
-        new_names, self.names = names - self.names, self.names | names
+        new_names = {code.co_name, *code.co_names, *texts} - self.names
+        self.names |= new_names
         for name in new_names:
-            for namespace in list(self.holders.get(name, ())):
+            for namespace in self.holders.pop(name, ()):
                 self._follow(namespace, name)
-        if not is_library(home) or home == nn.Module.__module__:  # which has the global hooks
-            own = Namespace(globals_, {n: globals_[n] for n in globals_.keys() & code.co_names})
-            own.is_globals = True
+        if not keeps_own_tables(home):
+            named = {name: globals_[name] for name in globals_.keys() & code.co_names}
+            own = Namespace(globals_, named, is_globals=True)
             for name in code.co_names:
                 self._follow(own, name)
-        if computes_names:
-            for namespace, name in list(self.entries.values()):
-                if name in code.co_names:
-                    self._open(namespace.before.get(name))
+            for name in code.co_names if IMPORT_NAME in code.co_code[::2] else ():
+                package = globals_.get("__package__")
+                for spelling in (name, f"{package}.{name}".rstrip(".")):
+                    self._visit(sys.modules.get(spelling))
+        for namespace, name in list(self.entries.values()) if self.codes[code] else ():
+            if name in code.co_names:
+                self._open(namespace.before.get(name))
 
     def _follow(self, namespace: Namespace, name: str) -> None:
         if (id(namespace.live), name) in self.entries or name == OWN_ATTRIBUTE:
             return
         self.entries[id(namespace.live), name] = namespace, name
-        value, home = namespace.before.get(name), namespace.live.get("__name__")
-        # Libraries keep tables of their own, such as `sys.modules`, which change at any time.
-        is_librarys = namespace.is_globals and is_library(home) and home != nn.Module.__module__
+        value = namespace.before.get(name)
+        is_librarys = namespace.is_globals and keeps_own_tables(namespace.live.get("__name__"))
         if not (is_librarys and isinstance(value, CONTAINERS)):
             self._visit(value)
 
-    def _open(self, owner: object) -> None:
+    def _open(self, owner: Any) -> None:
+        """Follow all of an object's names, or those of the objects in a container."""
+        if id(owner) in self.opened or id(owner) not in self.visited:
+            return
+        self.opened.add(id(owner))
+        if isinstance(owner, Tensor) and id(owner) not in self.namespaces:
+            self._add_namespace(owner, vars(owner))
+        if type(owner) in (list, tuple, dict):
+            for item in owner.values() if type(owner) is dict else owner:
+                self._open(item)
         namespace = self.namespaces.get(id(owner))
-        if namespace and not namespace.is_open and not is_library(namespace.live.get("__name__")):
+        if namespace and not keeps_own_tables(namespace.live.get("__name__")):
             namespace.is_open = True
             for name in namespace.before:
                 self._follow(namespace, name)
 
-    def _add_namespace(self, owner: object, namespace: Namespace) -> None:
-        self.namespaces[id(owner)] = namespace
+    def _add_namespace(self, owner: object, live: dict[str, Any], **traits: Any) -> None:
+        self.namespaces[id(owner)] = namespace = Namespace(live, dict(live), **traits)
         for name in namespace.before:
             if name in self.names:
                 self._follow(namespace, name)
@@ -129,25 +157,43 @@ class PythonState:
 
     def _parts(self, value: Any) -> list[Any]:
         """Start to watch an object, and return the objects that need no name to be reached."""
-        kind, parts = type(value), []
+        kind = type(value)
+        if kind in weakref.ProxyTypes:
+            return [value.__repr__.__self__]
         if isinstance(value, ModuleType):
-            self._add_namespace(value, Namespace(vars(value), dict(vars(value)), is_globals=True))
+            self._add_namespace(value, vars(value), is_globals=True)
             return []
         if isinstance(value, type):
             (live,) = gc.get_referents(vars(value))  # the dict behind the read-only view
-            self._add_namespace(value, Namespace(live, dict(live), owner_class=value))
+            self._add_namespace(value, live, owner_class=value)
             return list(value.__bases__)
-        if isinstance(value, CONTAINERS):
-            parts = list(dict.values(value) if isinstance(value, dict) else value)
-            self.containers.append((value, _contents(value)))
-        elif isinstance(value, tuple | frozenset):
-            parts = list(value)
-        elif kind is CellType:
-            self.containers.append((value, parts := gc.get_referents(value)))
-        elif kind is FunctionType:
-            parts = [value.__closure__, value.__defaults__, value.__kwdefaults__]
-        elif kind in (partial, property, staticmethod, classmethod):
-            parts = gc.get_referents(value)
+        parts = self._contents(value)
+        is_plain = isinstance(value, Tensor) or kind.__module__ in ("builtins", "collections")
+        attributes = vars(value) if kind.__dictoffset__ else {}
+        if attributes or not is_plain:
+            self._add_namespace(value, attributes)
+        if kind is FunctionType or not is_plain:
+            self.structures.append(value)
+        return parts if is_plain else [*parts, kind]
+
+    def _contents(self, value: Any) -> list[Any]:
+        """What an object holds apart from its attributes. Whatever of that can change is copied."""
+        kind = type(value)
+        if isinstance(value, CONTAINERS) or kind is CellType:
+            self.containers.append((value, held := contents_of(value)))
+            return held
+        if isinstance(value, tuple | frozenset):
+            return list(value)
+        if kind is FunctionType:
+            return [value.__closure__, value.__defaults__, value.__kwdefaults__]
+        if kind in WRAPPERS:
+            return gc.get_referents(value)
+        if isinstance(value, weakref.ref):
+            return [value()]
+        if hasattr(kind, "__self__") and callable(value):
+            return [value.__self__, getattr(value, "__func__", None)]
+        if hasattr(kind, "cache_info") and not keeps_own_tables(value.__module__):
+            self.caches.append((value, value.cache_info().misses))
         elif isinstance(value, np.ndarray):
             self.arrays.append((value, value.tobytes()))
         elif isinstance(value, np.random.RandomState | np.random.Generator):
@@ -155,120 +201,16 @@ class PythonState:
             self.generators.append((bits, copy.deepcopy(bits.state)))
         elif isinstance(value, HIDDEN_STATE) and not hasattr(kind, "write"):  # a file iterates too
             self.hidden = kind.__name__
-        elif hasattr(kind, "__self__") and callable(value):
-            return [value.__self__, getattr(value, "__func__", None)]
         elif hasattr(kind, "__slots__"):
-            parts = [part for part in gc.get_referents(value) if type(part) is not dict]
-
-        is_plain = isinstance(value, Tensor) or kind.__module__ in ("builtins", "collections")
-        attributes = vars(value) if kind.__dictoffset__ else {}
-        if attributes or not is_plain:
-            self._add_namespace(value, Namespace(attributes, dict(attributes)))
-        if kind is FunctionType or not is_plain:
-            self.structures.append(value)
-        return parts if is_plain else [*parts, kind]
-
-    def finish(self, is_harmless: Callable[[Any, Any], bool]) -> str | None:
-        """Undo whatever the recorded call changed, and name one such thing if there is any.
-
-        `is_harmless(old, new)` says whether an attribute is only a temporary of every call.
-        """
-        changed = None
-        for namespace, name, old, new in self._changed_entries():
-            _assign(namespace, name, old)
-            if is_harmless(old, new):
-                self.entries.pop((id(namespace.live), name), None)
-            else:
-                changed = f"'{name}'"
-        for container, before in self.containers:
-            now = _contents(container)
-            if len(now) != len(before) or not all(map(is_, now, before)):
-                changed = changed or f"a {type(container).__name__}"
-                _refill(container, before)
-        for array, content in self.arrays:
-            if array.tobytes() != content:
-                changed, array[...] = (
-                    "an array",
-                    np.frombuffer(content, array.dtype).reshape(array.shape),
-                )
-        for bits, state in self.generators:
-            if repr(bits.state) != repr(state):
-                changed, bits.state = "NumPy's random state", state
-        return changed
-
-    def _changed_entries(self) -> list[tuple[Namespace, str, Any, Any]]:
-        """Only those that the code could have written, since other threads may change the rest."""
-        places = dict(self.entries)
-        for namespace in self.namespaces.values():
-            for name, value in () if namespace.is_globals else list(namespace.live.items()):
-                is_placeholder = type(value) is Tensor and value.is_meta
-                if namespace.is_open or name in self.names or is_placeholder:
-                    places[id(namespace.live), name] = namespace, name
-        found = (
-            (space, name, space.before.get(name, ABSENT), space.live.get(name, ABSENT))
-            for space, name in places.values()
-        )
-        return [entry for entry in found if entry[2] is not entry[3]]
+            slots = [(value, n, getattr(value, n, ABSENT)) for n in copyreg._slotnames(kind)]  # type: ignore[attr-defined]
+            self.slots += slots
+            return [held for _, _, held in slots]
+        return []
 
 
-class Snapshot:
-    """A finished `PythonState`, laid out so that a check runs no Python code for each object."""
-
-    def __init__(self, state: PythonState) -> None:
-        self.module_class, self.arrays = state.module_class, state.arrays
-        self.tables = [namespace.live for namespace, _ in state.entries.values()]
-        self.names = [name for _, name in state.entries.values()]
-        containers = [container for container, _ in state.containers]
-        # Most are tables of hooks that are empty, and it is quicker to see that than to walk them.
-        self.empty = [whole for whole in containers if type(whole) is OrderedDict and not whole]
-        containers = [whole for whole in containers if type(whole) is not OrderedDict or whole]
-        self.wholes = [*containers, *state.structures]
-        self.sized = [container for container in containers if type(container) is not CellType]
-        # A new attribute may hide a method, or answer a `hasattr`.
-        self.sized += [space.live for space in state.namespaces.values() if not space.is_globals]
-        self.sizes, self.objects = list(map(len, self.sized)), self._objects()
-
-    def _objects(self) -> list[object]:
-        objects = gc.get_referents(*self.wholes)  # all that each holds, and its class
-        objects += map(dict.get, self.tables, self.names, repeat(ABSENT))
-        return objects
-
-    def is_unchanged(self, module: nn.Module) -> bool:
-        objects = self._objects()
-        return (
-            len(objects) == len(self.objects)
-            and all(map(is_, objects, self.objects))
-            and not any(self.empty)
-            and list(map(len, self.sized)) == self.sizes
-            and type(module) is self.module_class
-            and all(array.tobytes() == content for array, content in self.arrays)
-        )
-
-
-def _contents(container: Any) -> list[Any]:
+def contents_of(container: Any) -> list[Any]:
     if type(container) is CellType:
         return gc.get_referents(container)
     if isinstance(container, dict):
         return [*dict.keys(container), *dict.values(container)]
     return list(container)
-
-
-def _refill(container: Any, contents: list[Any]) -> None:
-    if type(container) is CellType:
-        container.cell_contents = contents[0] if contents else None
-        return
-    container.clear()
-    if isinstance(container, dict):
-        half = len(contents) // 2
-        container.update(dict(zip(contents[:half], contents[half:], strict=True)))
-    else:
-        (container.update if isinstance(container, set) else container.extend)(contents)
-
-
-def _assign(namespace: Namespace, name: str, value: Any) -> None:
-    if namespace.owner_class is None:
-        namespace.live.pop(name, None) if value is ABSENT else namespace.live.update({name: value})
-    elif value is ABSENT:
-        delattr(namespace.owner_class, name)
-    else:
-        setattr(namespace.owner_class, name, value)

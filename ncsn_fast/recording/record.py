@@ -4,10 +4,10 @@ import copy
 import dataclasses
 import sys
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import is_
 from typing import Any
 
 import torch
@@ -15,15 +15,16 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map
 
 from ncsn_fast.recording import numbers
-from ncsn_fast.recording.graph import Input, Node, Weight, input_node
+from ncsn_fast.recording.call import NUMBERS, PLAIN_VALUES, Call
+from ncsn_fast.recording.graph import Input, Node, Weight, input_node, ordered
 from ncsn_fast.recording.modes import FunctionMode, OperationMode
 from ncsn_fast.recording.observer import Observer
-from ncsn_fast.recording.python_state import PythonState, Snapshot
+from ncsn_fast.recording.python_state import PythonState
 from ncsn_fast.recording.recorder import Recorder, Unrecordable
-from ncsn_fast.recording.shapes import as_key
-
-PLAIN_VALUES = (type(None), bool, int, float, str, torch.dtype, torch.device)
-NUMBERS = (int, float)
+from ncsn_fast.recording.shapes import as_key, aten
+from ncsn_fast.recording.snapshot import Snapshot
+from ncsn_fast.recording.threads import in_new_thread
+from ncsn_fast.recording.undo import undo_changes
 
 _lock = threading.Lock()  # a recording replaces some globals while it lasts
 
@@ -31,40 +32,6 @@ _lock = threading.Lock()  # a recording replaces some globals while it lasts
 def is_recording() -> bool:
     """Whether this thread is inside a `forward` that is being recorded."""
     return isinstance(sys.getprofile(), Observer)
-
-
-class Call:
-    """A module's arguments, flattened. `in_float32` reads every weight as float32."""
-
-    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], in_float32: bool) -> None:
-        self.in_float32, self.has_gradients = in_float32, torch.is_grad_enabled()
-        self.values, self.structure = [*args, *kwargs.values()], None
-        if not all(isinstance(value, (Tensor, *PLAIN_VALUES)) for value in self.values):
-            self.values, self.structure = tree_flatten(self.values)  # slow, so only if nested
-        self.keywords = tuple(kwargs)
-        self.tensors = [value for value in self.values if isinstance(value, Tensor)]
-        self.numbers = [value for value in self.values if type(value) in NUMBERS]
-        largest = max(self.tensors, key=lambda t: (t.ndim, t.numel()), default=None)
-        self.device = torch.device("cpu") if largest is None else largest.device
-
-    def signature(self) -> Hashable:
-        """Calls with the same signature differ only in the values of tensors and numbers."""
-        kinds = tuple(map(_kind_of, self.values))
-        modes = self.in_float32, self.has_gradients, torch.get_default_dtype()
-        return kinds, self.structure, self.keywords, self.device, modes
-
-    def apply(self, module: nn.Module, values: list[Any]) -> Any:
-        """Call the module with these values in place of the flattened ones."""
-        values = values if self.structure is None else self.structure.unflatten(values)
-        count = len(values) - len(self.keywords)
-        return module(*values[:count], **dict(zip(self.keywords, values[count:], strict=True)))
-
-
-def _kind_of(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return type(value), value.shape, value.dtype, value.layout
-    is_plain = isinstance(value, PLAIN_VALUES) and type(value) not in NUMBERS
-    return as_key(value) if is_plain else type(value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,13 +48,25 @@ class Graph:
     def weights(self) -> list[Weight]:
         return list(frozenset().union(*(output.weights for output in self.outputs)))
 
+    @cached_property
+    def gradient_sources(self) -> list[set[Node]]:
+        """For each output, the nodes that it depends on other than through `detach`."""
+        detached = {node for node in ordered(self.outputs) if node.is_a(aten.detach)}
+        return [set(ordered([output], detached)) for output in self.outputs]
+
     def result_from(self, tensors: Sequence[Tensor]) -> Any:
         if isinstance(self.result, Node):
             return tensors[0]
         values = dict(zip(self.outputs, tensors, strict=True))
-        return _map_result(
-            lambda leaf: values[leaf] if isinstance(leaf, Node) else leaf, self.result
-        )
+        unused = dict(values)
+
+        def fill(leaf: Any) -> Any:
+            """Outputs that are equal are one node, but must not be one tensor."""
+            if not isinstance(leaf, Node):
+                return leaf
+            return unused.pop(leaf) if leaf in unused else values[leaf].clone()
+
+        return _map_result(fill, self.result)
 
 
 class Recording:
@@ -107,15 +86,14 @@ class Recording:
             self.error = error.with_traceback(None)
             recorder.refusal = recorder.refusal or f"it fails on tensors with no values ({error})"
         finally:
-            observer.restore()
-            changed = state.finish(recorder.is_temporary)
+            changed = undo_changes(state)
         self.refusal = recorder.refusal or (changed and f"it changes {changed} as it runs")
         # A cache that fills, or an import, happens in the first real call alone.
         self.may_pass_later = observer.imports or bool(changed)
         if not self.refusal:
             self.graph = graph
         self.snapshot, self.values_read = Snapshot(state), recorder.values_read
-        self.tensors = [weight.tensor for weight in recorder.weights]
+        self.tensors = list(recorder.held.values())
         self.memories = [tensor.detach() for tensor in self.tensors]
         names = {id(t): name for name, t in (*module.named_parameters(), *module.named_buffers())}
         for weight in recorder.weights:
@@ -152,33 +130,37 @@ def record(module: nn.Module, call: Call) -> Recording:
             pass
         return Recording(module, call, takes_numbers=False)
 
-    # A new thread has none of the caller's autocast, inference mode, torch modes or profiler.
-    with _lock, ThreadPoolExecutor(1) as thread:
-        return thread.submit(attempt).result()
+    with _lock:
+        return in_new_thread(attempt, call.device).result()
 
 
 def _record_graph(module: nn.Module, call: Call, takes_numbers: bool, observer: Observer) -> Graph:
     recorder, given = observer.recorder, call.numbers if takes_numbers else []
     examples = [*call.tensors, *map(numbers.as_tensor, given)]
     inputs = [input_node(k, example, call.device) for k, example in enumerate(examples)]
-    placeholders = [recorder.placeholder(node, is_the_callers=True) for node in inputs]
-    tensors, scalars = iter(placeholders), iter(placeholders[len(call.tensors) :])
+    placeholders = list(map(recorder.placeholder, inputs, examples))
+    tensors = dict(zip(map(id, call.tensors), placeholders, strict=False))
+    scalars = iter(placeholders[len(call.tensors) :])
     recorder.has_numbers = bool(given)
 
     def stand_in(value: Any) -> Any:
         if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided:
-            return next(tensors)
+            return tensors[id(value)]
         if given and type(value) in NUMBERS:
             return numbers.Number(type(value), next(scalars))
         if not isinstance(value, PLAIN_VALUES):
             recorder.refuse(f"an argument is a {type(value).__name__}")
         return value
 
-    values = list(map(stand_in, call.values))
+    args, kwargs = call.arguments(list(map(stand_in, call.values)))
+    leaves, structure = tree_flatten([args, kwargs])
     # Below autograd, operations such as `conv2d` and `group_norm` arrive whole.
     whole_operations = torch._C._AutoDispatchBelowADInplaceOrView()
     with whole_operations, OperationMode(recorder), FunctionMode(recorder):
-        result = observer.watch(call.apply, module, values)
+        result = observer.watch(module, *args, **kwargs)
+    leaves_now, structure_now = tree_flatten([args, kwargs])
+    if structure_now != structure or not all(map(is_, leaves_now, leaves)):
+        recorder.refuse("it changes a list or a dict among its arguments")
     outputs: dict[Node, None] = {}
 
     def as_node(leaf: Any) -> Any:
@@ -193,7 +175,7 @@ def _record_graph(module: nn.Module, call: Call, takes_numbers: bool, observer: 
 
     result = _map_result(as_node, result)
     layers = module.modules() if call.has_gradients else ()
-    has_hooks = any(layer._backward_hooks or layer._backward_pre_hooks for layer in layers)
+    has_hooks = any(any(m._get_backward_hooks()) or m._get_backward_pre_hooks() for m in layers)
     hides_gradients = recorder.hides_gradients or has_hooks
     return Graph(call.device, tuple(inputs), tuple(outputs), result, hides_gradients)
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,7 @@ MOST_VALUES_TO_RUN_ON = 2**22
 # Their schemas do not say that they can return their operand, or a view of it.
 UNDECLARED_ALIASES = {aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.type_as}
 UNDECLARED_ALIASES |= {aten.atleast_1d, aten.atleast_2d, aten.atleast_3d, aten.broadcast_to}
+UNDECLARED_ALIASES |= {aten.broadcast_tensors, aten.meshgrid, aten.einsum}
 
 
 def meta_like(tensor: Tensor, device: torch.device | str = META) -> Tensor:
@@ -61,12 +63,12 @@ def as_key(value: Any) -> Hashable:
         return tuple([item if type(item) is int else as_key(item) for item in items])
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
-    return repr(value) if kind is bool or isinstance(value, float) else value
+    return repr(value) if kind is bool or isinstance(value, float | np.generic) else value
 
 
 @cache
 def may_alias(op: Any) -> bool:
-    """Whether the result may share its first operand's memory."""
+    """Whether the result may share an operand's memory."""
     schema = getattr(op, "_schema", None)
     return schema is not None and (
         op.is_view or schema.is_mutable or op.overloadpacket in UNDECLARED_ALIASES
@@ -95,7 +97,7 @@ def _run_on_zeros(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
     if op is aten.conv2d.default and args[0].ndim == 4:  # of no images, which takes no time
         x, *rest = replaced(args, Tensor, lambda t: meta_like(t[:0] if t is args[0] else t, "cpu"))
         shape = len(args[0]), *op(x, *rest, **kwargs).shape[1:]
-        is_last = args[0].stride(1) == 1 < args[0].shape[1]
+        is_last = any(t.stride(1) == 1 and not t.is_contiguous() for t in args[:2])
         layout = torch.channels_last if is_last else torch.contiguous_format
         return torch.empty(shape, dtype=x.dtype, device=META, memory_format=layout)
     by_numbers = packet is aten.index and all(t.dtype == torch.int64 for t in operands[1:])

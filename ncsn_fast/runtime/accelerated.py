@@ -14,8 +14,9 @@ from ncsn_fast.arguments import check_flags
 from ncsn_fast.backends.choice import Choice, choose, default_precision, resolve_device
 from ncsn_fast.checkpoint.weights import without_prefixes
 from ncsn_fast.compiler.summary import fused_share
-from ncsn_fast.models.live import Wrapper, architecture_if_any, looks_like_ncsn, unwrap
-from ncsn_fast.recording.record import Call, is_recording
+from ncsn_fast.models.live import Wrapper, looks_like_ncsn, nominal_architecture, unwrap
+from ncsn_fast.recording.call import Call
+from ncsn_fast.recording.record import is_recording
 from ncsn_fast.runtime.compiled import running_on
 from ncsn_fast.runtime.evaluation import is_capturing, run_plan
 from ncsn_fast.runtime.gradients import WithGradients
@@ -28,7 +29,7 @@ from ncsn_fast.runtime.registry import (
     known_module,
 )
 
-HIDES_GRADIENTS = "its gradients pass through hooks, `no_grad` or an autograd function of its own"
+HIDES_GRADIENTS = "it has its own way with gradients, such as checkpoints, hooks or `no_grad`"
 # These reach the module even if it does not have them yet.
 SETTINGS = ("sigmas", "logit_transform", "rescaled", "divide_by_sigma", "config", "sampling")
 SHARED_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
@@ -93,10 +94,14 @@ class Accelerated(Wrapper):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
         """Takes keys with or without the "module." that DataParallel puts before them."""
-        own = [key for key in state_dict if key.startswith(prefix)]
+        is_ambiguous = "module" in self._modules  # the name of one of its own layers
+        own = [key for key in state_dict if key.startswith(prefix) and not is_ambiguous]
         bare = without_prefixes({key.removeprefix(prefix): state_dict.pop(key) for key in own})
         state_dict.update({prefix + name: value for name, value in bare.items()})
         self.module._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _save_to_state_dict(self, *args: Any) -> None:  # type: ignore[override]
+        self.module._save_to_state_dict(*args)
 
     def __repr__(self) -> str:
         choices = [compiled.choice for compiled in compiled_forms(self.module)]
@@ -235,6 +240,6 @@ def _sees_every_operation() -> bool:
 
 def _check_shape(module: nn.Module, args: Sequence[Any]) -> None:
     """Names a wrong image shape more plainly than the layer that fails on it."""
-    architecture = architecture_if_any(module)
+    architecture = nominal_architecture(module)
     if architecture and args and isinstance(args[0], Tensor):
         architecture.check_shape(args[0].shape[1:])

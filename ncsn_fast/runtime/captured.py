@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ncsn_fast.backends.interface import Backend, ChainState
 from ncsn_fast.compiler.operations import Plan
@@ -21,8 +22,10 @@ class Work(NamedTuple):
 class CapturedProgram:
     """Owns a program, the chain's state if it has one, and the graph that replays both."""
 
-    def __init__(self, backend: Backend, work: Work) -> None:
+    def __init__(self, backend: Backend, work: Work, examples: list[Tensor]) -> None:
         self.program = program = backend.program(work.plan, work.chunk)
+        for target, example in zip(program.inputs, examples, strict=True):
+            target.copy_(example)  # for the run that precedes a capture
         self.state: ChainState | None = None
         # Recorded after each use, since the next caller may be on another stream.
         self.done = torch.cuda.Event() if backend.device.type == "cuda" else None
@@ -31,7 +34,7 @@ class CapturedProgram:
             return
         (x, labels), (output,) = program.inputs, program.outputs
         self.state = state = ChainState.blank(x, work.masked)
-        label = state.row[0]
+        label = state.row[0].copy_(labels[0])
 
         def step() -> None:
             labels.copy_(label)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ncsn_fast import FallbackWarning
 from ncsn_fast.backends.choice import Choice
@@ -101,9 +101,13 @@ class CompiledModule:
         return self._backend(self.choice.precision).chunk_size(plan)
 
     @contextmanager
-    def lease(self, work: Work) -> Iterator[CapturedProgram]:
-        """A program that no other caller is using, ready for the current stream."""
-        with self.pool.lease(work, partial(self._build, work)) as captured:
+    def lease(self, work: Work, examples: list[Tensor]) -> Iterator[CapturedProgram]:
+        """A program that no other caller is using, ready for the current stream.
+
+        A new one is tried on `examples`. Made-up labels might index past a table's end, and on a
+        GPU that would end the process's use of CUDA.
+        """
+        with self.pool.lease(work, partial(self._build, work, examples)) as captured:
             if captured.done:
                 captured.done.wait()
             yield captured
@@ -150,8 +154,8 @@ class CompiledModule:
         if self.choice.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
 
-    def _build(self, work: Work) -> CapturedProgram:
-        make = partial(CapturedProgram, work=work)
+    def _build(self, work: Work, examples: list[Tensor]) -> CapturedProgram:
+        make = partial(CapturedProgram, work=work, examples=examples)
 
         def build() -> CapturedProgram:
             backend = self._backend(work.precision)
@@ -171,5 +175,5 @@ class CompiledModule:
 
 
 def _is_trained(tensor: Tensor) -> bool:
-    """A buffer, such as a mask for attention, may well hold infinities."""
-    return isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+    """Any other, such as a mask for attention, may well hold infinities."""
+    return tensor.requires_grad and tensor.is_floating_point()

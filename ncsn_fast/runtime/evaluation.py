@@ -64,7 +64,11 @@ def _run(
 ) -> Results:
     def run(chunk: int) -> Results:
         work = Work(plan, precision, chunk)
-        with nullcontext(compiled.pin(work)) if capturing else compiled.lease(work) as captured:
+        with (
+            nullcontext(compiled.pin(work))
+            if capturing
+            else compiled.lease(work, inputs) as captured
+        ):
             program = captured.program
             for target, value in zip(program.inputs, inputs, strict=True):
                 if value.device != target.device and value.numel() == 1:

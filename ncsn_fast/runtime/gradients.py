@@ -19,9 +19,13 @@ class WithGradients(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.graph = graph
         ctx.set_materialize_grads(False)
-        # A tensor made in inference mode cannot be saved, but its copy can.
-        ctx.save_for_backward(*(t.clone() if t.is_inference() else t for t in tensors))
-        return tuple(run())
+        # The caller may go on to change a buffer, and one made in inference mode cannot be saved.
+        ctx.save_for_backward(*(t if t.requires_grad else _unchanging(t) for t in tensors))
+        nodes = zip((*graph.inputs, *graph.weights), tensors, strict=True)
+        trained, outputs = {node for node, tensor in nodes if tensor.requires_grad}, run()
+        pairs = zip(outputs, graph.gradient_sources, strict=True)
+        ctx.mark_non_differentiable(*(y for y, sources in pairs if trained.isdisjoint(sources)))
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -32,9 +36,7 @@ class WithGradients(torch.autograd.Function):
             # Aliases make these partial derivatives, even where x came from the same weights.
             aliases = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
             evaluate = Evaluator(graph.outputs, [*graph.inputs, *graph.weights])
-            count = len(graph.inputs)
-            moved = [tensor.to(graph.device) for tensor in aliases]
-            outputs = evaluate([*(tensor.contiguous() for tensor in moved[:count]), *moved[count:]])
+            outputs = evaluate([tensor.to(graph.device) for tensor in aliases])
             pairs = [
                 (y, g)
                 for y, g in zip(outputs, upstream, strict=True)
@@ -50,3 +52,8 @@ class WithGradients(torch.autograd.Function):
                 )
             )
         return None, None, *(next(found) if need else None for need in needed)
+
+
+def _unchanging(tensor: Tensor) -> Tensor:
+    is_safe = isinstance(tensor, torch.nn.Parameter) and not tensor.is_inference()
+    return tensor if is_safe else tensor.clone()

@@ -26,6 +26,8 @@ def with_tensor_labels(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Ten
     if not isinstance(labels, Tensor | np.ndarray | np.integer | int | list | tuple):
         return None
     is_tensor, labels = isinstance(labels, Tensor), torch.as_tensor(labels)
+    if labels.ndim > 1:
+        return None
     if labels.is_floating_point() or labels.dtype == torch.bool:
         if is_tensor:
             return None  # a fork may take sigma itself
@@ -43,9 +45,9 @@ def with_labels_in_range(plan: Plan, inputs: list[Tensor], may_be_negative: bool
     """Refuse an index past its table's end. On a GPU it would end the process's use of CUDA."""
     checked = list(inputs)
     for position, node in enumerate(plan.inputs):
-        if (levels := plan.index_limits.get(node)) is None:
+        if (valid := plan.index_ranges.get(node)) is None or 0 in node.shape:
             continue
-        labels, lowest = inputs[position], -levels if may_be_negative else 0
+        labels, lowest, levels = inputs[position], valid.start * may_be_negative, valid.stop
         if is_capturing(labels.device):  # which can neither read them nor raise
             checked[position] = labels.clamp(lowest, levels - 1)
         elif not lowest <= min(values := labels.flatten().tolist()) <= max(values) < levels:

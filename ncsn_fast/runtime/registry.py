@@ -16,8 +16,9 @@ from ncsn_fast.compiler.plan import make_plan, plan_graph
 from ncsn_fast.models.equivalence import checked_architecture, network_on_weights_of
 from ncsn_fast.models.live import looks_like_ncsn
 from ncsn_fast.models.score_graph import ScoreGraph, read_score_graph
+from ncsn_fast.recording.call import Call
 from ncsn_fast.recording.python_state import OWN_ATTRIBUTE
-from ncsn_fast.recording.record import Call, Recording, record
+from ncsn_fast.recording.record import Recording, record
 from ncsn_fast.runtime.compiled import CompiledModule
 
 MOST_RECORDINGS = 32
@@ -129,7 +130,7 @@ def _record_or_round_down(module: nn.Module, call: Call) -> Recording:
     recording = record(module, call)
     if recording.error and looks_like_ncsn(module) and call.tensors and call.tensors[0].ndim == 4:
         with suppress(ValueError):
-            architecture, at_even_size = checked_architecture(module)
+            architecture, at_even_size = checked_architecture(module, call.tensors[0].shape[2:])
             if any(side % architecture.shrinkage for side in call.tensors[0].shape[2:]):
                 ours = record(network_on_weights_of(module, architecture), call)
                 at_even_size.graph = ours.graph

@@ -11,7 +11,7 @@ from ncsn_fast.runtime.registry import CompiledCall, known_module
 
 
 class ModuleScore:
-    """`architecture` is the one that the module is named after, if its weights fit one.
+    """`architecture` is the one that the module is named after, if there is one.
 
     `shape` is that of the first batch to record, (N, C, H, W).
     """
@@ -47,17 +47,15 @@ class ModuleScore:
         leaves the division to its sampler gets it here.
         """
         own = getattr(self.module, "sigmas", None)
-        if self.ends_in_division:
-            return sigmas if self.architecture else torch.as_tensor(own)[: len(sigmas)].cpu()
-        if self.architecture is None or self.architecture.conditional:
-            return None
-        if not self.reads_labels:
-            return (
-                sigmas / self.architecture.unit if len(sigmas if own is None else own) > 1 else None
-            )
-        if own is not None and not same_ladder(as_ladder(own), sigmas):
+        if self.architecture is None:
+            return torch.as_tensor(own)[: len(sigmas)].cpu() if self.ends_in_division else None
+        reads_own = self.reads_labels and not self.architecture.conditional and own is not None
+        if reads_own and not same_ladder(as_ladder(own), sigmas):  # type: ignore[arg-type]
             raise ValueError("this fork reads its own .sigmas: assign to them, and pass no sigmas=")
-        return None
+        if self.ends_in_division:
+            return sigmas
+        is_blind = not self.reads_labels and len(sigmas if own is None else own) > 1
+        return sigmas / self.architecture.unit if is_blind else None
 
     def plan(self, batch: int) -> Plan:
         found = self._compiled_call(batch)
@@ -76,4 +74,8 @@ class ModuleScore:
         """The module's own, on one image."""
         like = next(self.module.parameters(), torch.empty(0, device=self.device))
         x = torch.linspace(0, 1, torch.Size(self.shape).numel()).view(1, *self.shape).to(like)
-        return [self.module(x, torch.tensor([label], device=x.device)) for label in labels]
+        outputs = []
+        for label in labels:
+            with torch.random.fork_rng([x.device] * x.is_cuda):  # so that dropout repeats itself
+                outputs.append(self.module(x.clone(), torch.tensor([label], device=x.device)))
+        return outputs

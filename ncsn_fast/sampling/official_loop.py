@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ncsn_fast.models.live import architecture_if_any
+from ncsn_fast.models.live import nominal_architecture
 from ncsn_fast.models.model import Score
 from ncsn_fast.models.settings import Ladder
 from ncsn_fast.runtime.accelerated import Accelerated, accelerate
@@ -58,7 +58,7 @@ def anneal_Langevin_dynamics(
 
 def _as_score(network: Accelerated, x: Tensor, ladder: list[float]) -> Score:
     """Divides by sigma for a fork that leaves that to its sampler."""
-    architecture = architecture_if_any(network.module)
+    architecture = nominal_architecture(network.module)
     if architecture is None or architecture.conditional or len(ladder) == 1:
         return network
     score = ModuleScore(network.module, architecture, tuple(x.shape), x.device)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ncsn_fast.checkpoint.load import load
 from ncsn_fast.checkpoint.save import describe_module
 from ncsn_fast.models.architecture import Architecture
-from ncsn_fast.models.live import architecture_if_any, unwrap
+from ncsn_fast.models.live import nominal_architecture, unwrap
 from ncsn_fast.models.model import Score
 from ncsn_fast.models.settings import SamplingSettings
 from ncsn_fast.runtime.accelerated import Accelerated
@@ -21,7 +21,7 @@ Model = Score | str | Path
 @dataclass(frozen=True)
 class ResolvedModel:
     score: Score
-    architecture: Architecture | None = None  # None unless it has the weights of NCSN or NCSNv2
+    architecture: Architecture | None = None  # None unless it is NCSN, NCSNv2 or a fork
     sigmas: Tensor | None = None
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
     origins: dict[str, str] = field(default_factory=dict)
@@ -45,7 +45,7 @@ def resolve_model(model: Model | ResolvedModel) -> ResolvedModel:
     weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
     device = None if weight is None else weight.device
     module = unwrap(model) if isinstance(model, nn.Module) else None
-    architecture = None if module is None else architecture_if_any(module)
+    architecture = None if module is None else nominal_architecture(module)
     if module is None or architecture is None:
         sigmas = getattr(model, "sigmas", getattr(module, "sigmas", None))
         return ResolvedModel(

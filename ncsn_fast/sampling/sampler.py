@@ -148,9 +148,10 @@ class Sampler:
         score = ModuleScore(module, architecture, (batch, *self.shape), self.choice.device)
         self.divisors = score.divisors(ladder)
         if plan := score.first_plan:
-            if len(ladder) > (levels := plan.index_limits.get(plan.inputs[1], len(ladder))):
+            valid = plan.index_ranges.get(plan.inputs[1], range(len(ladder)))
+            if len(ladder) > (levels := valid.stop):
                 raise ValueError(f"sigmas has {len(ladder)} levels, but the weights have {levels}")
-            self.steppers = FusedSteppers(score, plan, self.choice)
+            self.steppers = FusedSteppers(score, plan, self.choice, len(ladder))
             return
         if score.refusal and any(isinstance(layer, nn.Conv2d) for layer in module.modules()):
             known_module(module).warn_of_plain_pytorch(score.refusal)

@@ -55,8 +55,8 @@ class Steppers(ABC):
 class FusedSteppers(Steppers):
     """A compiled module, with the network and the update in one program."""
 
-    def __init__(self, score: ModuleScore, plan: Plan, choice: Choice) -> None:
-        self.score, self.origin = score, origin_of(plan)
+    def __init__(self, score: ModuleScore, plan: Plan, choice: Choice, levels: int) -> None:
+        self.score, self.origin, self.levels = score, origin_of(plan), levels
         self.compiled = compiled = known_module(score.module).compiled_for(choice)
         with running_on(choice):
             compiled.follow(plan)
@@ -71,7 +71,8 @@ class FusedSteppers(Steppers):
     def stepper(self, batch: int, masked: bool, precision: str) -> Iterator[Stepper]:
         plan = self.score.plan(batch)
         work = Work(plan, precision, plan.images, updates=True, masked=masked)
-        with self.compiled.lease(work) as captured:
+        examples = [torch.zeros((), device="cpu"), torch.tensor(self.levels - 1, device="cpu")]
+        with self.compiled.lease(work, examples) as captured:
             assert captured.state is not None
             yield Stepper(captured.state, captured.replay)
 

@@ -28,7 +28,9 @@ def build(first_bias=0.0):
     module.a.bias += first_bias
     work = Work(module.plan((1, 3, 5, 4)), "fp16", 1, updates=True, masked=True)
     return build_and_test(
-        partial(CapturedProgram, work=work), TritonBackend(DEVICE, "fp16"), work.plan
+        partial(CapturedProgram, work=work, examples=[torch.tensor(0.0), torch.tensor(2)]),
+        TritonBackend(DEVICE, "fp16"),
+        work.plan,
     )
 
 

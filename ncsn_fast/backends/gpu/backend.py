@@ -1,13 +1,17 @@
 """Triton kernels and cuDNN, chosen layer by layer on the device, under a CUDA graph."""
 
+import warnings
 from functools import cached_property
 
 from torch import Tensor
 
+from ncsn_fast import FallbackWarning
+from ncsn_fast.backends.failures import whole_error
 from ncsn_fast.backends.fp8 import E4M3
 from ncsn_fast.backends.gpu.binding import Binding, Buffers
 from ncsn_fast.backends.gpu.bound_conv import pack_weight
 from ncsn_fast.backends.gpu.candidates import Card
+from ncsn_fast.backends.gpu.driver import CaptureInvalidated
 from ncsn_fast.backends.gpu.graphs import Graph
 from ncsn_fast.backends.gpu.tuning import tune
 from ncsn_fast.backends.hashing import HashKernel
@@ -71,4 +75,10 @@ class TritonBackend(Backend):
         return hash_blocks
 
     def capture(self, action: Action) -> Action:
-        return Graph(action, self.device) if self.device.type == "cuda" else action
+        """An operation in PyTorch may wait for the device, which a graph cannot hold."""
+        try:
+            return Graph(action, self.device) if self.device.type == "cuda" else action
+        except CaptureInvalidated as error:
+            message = f"ncsn_fast runs without a CUDA graph, which is slower: {whole_error(error)}"
+            warnings.warn(message, FallbackWarning, stacklevel=1)
+            return action

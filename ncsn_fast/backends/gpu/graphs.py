@@ -6,8 +6,12 @@
 
 import threading
 import weakref
-from functools import cache, partial
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 
@@ -21,11 +25,36 @@ CAPTURE_ATTEMPTS = 5  # a device-wide `synchronize` in any thread invalidates a 
 capture_lock = threading.RLock()
 
 
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """`torch.cuda.Stream()` lends from a pool, so a user's work on it could join a capture."""
-    torch.cuda.current_stream(device).synchronize()  # makes the context current in this thread
-    return torch.cuda.ExternalStream(driver.create_stream(), device)
+class Lane:
+    """A stream that one live graph has to itself, and the memory for cuBLAS on that stream.
+
+    `torch.cuda.Stream()` lends from a pool, so a user's work on it could join a capture. A graph
+    also records the address of its stream's cuBLAS workspace. So two graphs must not share a
+    stream, and the workspace needs a pool that is never freed, as `torch.compile` may drop it.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        torch.cuda.current_stream(device).synchronize()  # makes the context current in this thread
+        self.stream = torch.cuda.ExternalStream(driver.create_stream(), device)
+        self.pool = torch.cuda.graph_pool_handle()
+
+    def reserve_workspaces(self) -> None:
+        """A product with a bias goes to cuBLASLt, and one without to cuBLAS."""
+        matrix = torch.zeros(16, 16, dtype=torch.float32, device=self.stream.device)
+        with _allocating_from(self.pool, self.stream.device):
+            torch.addmm(matrix[0], matrix @ matrix, matrix)
+
+
+_idle_lanes: defaultdict[torch.device, list[Lane]] = defaultdict(list)
+
+
+@contextmanager
+def _allocating_from(pool: Any, device: torch.device) -> Iterator[None]:
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
 class Graph:
@@ -37,10 +66,14 @@ class Graph:
     def __init__(self, action: Action, device: torch.device) -> None:
         self.action, self.device = action, device
         with capture_lock, torch.cuda.device(device):
-            stream = _capture_stream(device)
+            idle = _idle_lanes[device]
+            lane = idle.pop() if idle else Lane(device)
+            weakref.finalize(self, idle.append, lane)
+            stream = lane.stream
             stream.wait_stream(torch.cuda.current_stream(device))
             with torch.cuda.stream(stream):
                 try:
+                    lane.reserve_workspaces()
                     action()  # loading kernels and cuDNN's search cannot be captured
                 finally:
                     stream.synchronize()  # after a failure too, before the buffers are freed
@@ -53,19 +86,16 @@ class Graph:
                             raise error from error.__context__  # the launch that failed
 
     def _record(self, stream: int) -> None:
-        # What cuDNN allocates during the capture must stay reserved for as long as the graph lives.
+        # What PyTorch allocates during the capture must stay reserved for as long as the graph lives.
         index, pool = self.device.index, torch.cuda.graph_pool_handle()
-        torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)
-        weakref.finalize(self, torch._C._cuda_releasePool, index, pool).atexit = False
-        try:
+        with _allocating_from(pool, self.device):
+            weakref.finalize(self, torch._C._cuda_releasePool, index, pool).atexit = False
             driver.begin_capture(stream)
             try:
                 self.action()
             finally:
                 self.executable = driver.end_capture(stream)
                 weakref.finalize(self, driver.destroy_graph, self.executable).atexit = False
-        finally:
-            torch._C._cuda_endAllocateToPool(index, pool)
 
     def __call__(self) -> None:
         driver.launch_graph(self.executable, torch.cuda.current_stream(self.device).cuda_stream)

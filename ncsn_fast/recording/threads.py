@@ -1,0 +1,23 @@
+"""Runs a function apart from the caller's autocast, inference mode, torch modes and profiler."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+
+def in_new_thread(function: Callable[[], Result], device: torch.device) -> Future[Result]:
+    """Returns when it is done. A GPU is made current, with the caller's stream."""
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def run() -> Result:
+        if stream is None:
+            return function()
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            return function()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run)
