@@ -501,3 +501,29 @@ def test_cached_parametrizations_keep_their_values(x):
     with nn.utils.parametrize.cached():
         assert all(error(f(x), expected) < TOLERANCE for f in (score, module, score))
     assert is_compiled(score)
+
+
+def test_python_may_branch_on_its_arguments(x):
+    def middle(module, h, t):
+        assert (t >= 0).all()
+        return h * module.first.bias[t[0]] if t.max() > 2 else h
+
+    score = ncsn_fast.accelerate(module := Small(middle))
+    for labels in ([0, 1, 2], [3, 1, 0], [1, 1, 1], [5, 0, 0]):
+        t = torch.tensor(labels, device=DEVICE)
+        assert error(score(x, t), module(x, t)) < TOLERANCE
+        assert is_compiled(score)
+    assert len(known_module(module).calls) == 2
+    with pytest.raises(AssertionError):
+        score(x, -t)
+
+
+def test_a_chain_uses_no_graph_that_holds_for_some_values_only():
+    module = copy_of(tiny()).to(DEVICE)
+    module.register_forward_pre_hook(lambda _, a: (a[0] if a[1][0] == 0 else -a[0], a[1]))
+    ncsn_fast.accelerate(module)(torch.rand(2, 1, 8, 8, device=DEVICE), 0)
+    options = {"shape": (1, 8, 8), "steps_per_level": 1, "step_size": 1e-5, "seed": 0}
+    options |= {"sigmas": module.sigmas, "clamp": False, "denoise": False}
+    with pytest.warns(FallbackWarning, match="reads a value"):
+        found = ncsn_fast.sample(module, 2, **options)
+    assert torch.equal(found, ncsn_fast.sample(module.__call__, 2, **options))

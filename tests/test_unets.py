@@ -1,11 +1,10 @@
-"""NCSN++, its forks and diffusers' U-Nets, each through `accelerate` as its own module."""
+"""NCSN++ and its forks, each through `accelerate` as its own module."""
 
 import json
 
 import numpy as np
 import pytest
 import torch
-from diffusers import UNet2DModel
 from torch import nn
 
 import ncsn_fast
@@ -129,75 +128,6 @@ def test_conditions_class_labels_and_a_pair():
         assert error(mean, expected) < TOLERANCE
         assert error(rest["variance"], expected_rest["variance"]) < TOLERANCE
         assert rest["name"] == "pair"
-
-
-DIFFUSERS = {
-    "ddpm": {
-        "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
-        "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),
-        "norm_num_groups": 8,
-    },
-    "ncsnpp": {
-        "down_block_types": ("SkipDownBlock2D", "AttnSkipDownBlock2D"),
-        "up_block_types": ("AttnSkipUpBlock2D", "SkipUpBlock2D"),
-        "time_embedding_type": "fourier",
-        "norm_num_groups": None,
-        "attention_head_dim": None,
-        "mid_block_scale_factor": 2**0.5,
-        "center_input_sample": True,
-    },
-}
-DIFFUSERS["scale and shift"] = DIFFUSERS["ddpm"] | {
-    "resnet_time_scale_shift": "scale_shift",
-    "attention_head_dim": 16,
-}
-
-
-def diffusers_unet(form):
-    widths = (32, 64) if form == "ncsnpp" else (16, 32)
-    unet = UNet2DModel(8, block_out_channels=widths, layers_per_block=1, **DIFFUSERS[form])
-    return unet.eval().to(DEVICE)
-
-
-@pytest.mark.parametrize("form", DIFFUSERS)
-def test_diffusers(form):
-    unet, (x, steps) = diffusers_unet(form), arguments(3)
-    score = ncsn_fast.accelerate(unet)
-    for timestep in (steps, torch.tensor(7), 500, 3):
-        found, expected = score(x, timestep), unet(x, timestep)
-        assert type(found) is type(expected)
-        assert error(found.sample, expected.sample) < TOLERANCE
-    assert len(known_module(unet).calls) == 3  # one graph serves every int
-    assert "group_norm" not in unfused_flops(last_plan(unet))
-    is_fused = "scaled_dot_product_attention" not in unfused_flops(last_plan(unet))
-    assert is_fused == (form != "ddpm")  # whose heads have 8 channels, which is under a block
-    (found,) = score(sample=x, timestep=3, return_dict=False)
-    assert error(found, expected.sample) < TOLERANCE
-    assert "% of the arithmetic is fused; PyTorch runs" in str(score)
-
-
-def test_inside_a_diffusers_pipeline():
-    from diffusers import DDIMPipeline, DDIMScheduler
-
-    unet = diffusers_unet("ddpm")
-    pipelines = [DDIMPipeline(unet, DDIMScheduler()) for _ in range(2)]
-    pipelines[0].unet = ncsn_fast.accelerate(unet)
-    found, expected = (
-        pipeline(
-            2, torch.Generator().manual_seed(0), num_inference_steps=3, output_type="np"
-        ).images
-        for pipeline in pipelines
-    )
-    assert error(torch.from_numpy(found), torch.from_numpy(expected)) < 10 * TOLERANCE
-    assert last_plan(unet)
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 5e-3), (torch.bfloat16, 5e-2)])
-def test_half_precision(dtype, tolerance):
-    unet, (x, steps) = diffusers_unet("ddpm").to(dtype), arguments(3)
-    found = ncsn_fast.accelerate(unet)(x.to(dtype), steps).sample
-    assert found.dtype == dtype
-    assert error(found, unet.float()(x.to(dtype).float(), steps).sample) < tolerance
 
 
 def test_gradients():

@@ -29,7 +29,9 @@ def score_call(shape: Sequence[int], device: torch.device) -> Call:
         torch.empty((), dtype=kind, device=device) for kind in (torch.float32, torch.int64)
     )
     with torch.no_grad():
-        return Call((x.expand(*shape), labels.expand(shape[0])), {}, in_float32=True)
+        return Call(
+            (x.expand(*shape), labels.expand(shape[0])), {}, in_float32=True, has_values=False
+        )
 
 
 def read_score_graph(graph: Graph, module: nn.Module) -> ScoreGraph:

@@ -13,9 +13,15 @@ PLAIN_VALUES = (type(None), bool, str, torch.dtype, torch.device, *NUMBERS)
 
 
 class Call:
-    """The arguments, flattened. `in_float32` reads every weight as float32."""
+    """The arguments, flattened. `in_float32` reads every weight as float32.
 
-    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], in_float32: bool) -> None:
+    Without `has_values` the tensors give only shapes, and the graph must hold for any values.
+    """
+
+    def __init__(
+        self, args: Sequence[Any], kwargs: dict[str, Any], in_float32: bool, has_values: bool = True
+    ) -> None:
+        self.has_values = has_values
         self.in_float32, self.has_gradients = in_float32, torch.is_grad_enabled()
         self.values, self.structure = [*args, *kwargs.values()], None
         if not all(isinstance(value, (Tensor, *PLAIN_VALUES)) for value in self.values):

@@ -96,6 +96,8 @@ class FunctionMode(TorchFunctionMode):
     def _method(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Some methods would make a meta tensor of a Python list, or name the meta device."""
         tensor, device = args[0], self.recorder.device
+        if name == "__getitem__" and _is_one_index(args[1]):  # whose value torch would read
+            return tensor[args[1][None]][0]
         if name in ("__getitem__", "__setitem__"):
             index = tuple(map(_as_index, args[1])) if type(args[1]) is tuple else _as_index(args[1])
             args = tensor, index, *args[2:]
@@ -108,6 +110,11 @@ def _needs_only_its_kind(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a method reads nothing of its tensor but the type and the device."""
     is_new = name in ("new", "new_tensor") and not found_in(args[1:], Tensor)
     return is_new or (name in ("type", "get_device") and len(args) == 1 and not kwargs)
+
+
+def _is_one_index(index: Any) -> bool:
+    is_placeholder = type(index) is Tensor and index.is_meta
+    return is_placeholder and index.ndim == 0 and index.dtype in (torch.int32, torch.int64)
 
 
 def _as_index(part: Any) -> Any:

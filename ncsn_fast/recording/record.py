@@ -76,7 +76,7 @@ class Recording:
         self.fixed_numbers = None if takes_numbers else as_key(call.numbers)
         self.graph: Graph | None = None
         self.error: Exception | None = None  # that the module raised
-        recorder, state = Recorder(call.device, call.in_float32), PythonState(module)
+        recorder, state = Recorder(call), PythonState(module)
         observer = Observer(recorder, state)
         try:
             graph = _record_graph(module, call, takes_numbers, observer)
@@ -93,6 +93,7 @@ class Recording:
         if not self.refusal:
             self.graph = graph
         self.snapshot, self.values_read = Snapshot(state), recorder.values_read
+        self.conditions, self.had_values = recorder.conditions, call.has_values
         self.tensors = list(recorder.held.values())
         self.memories = [tensor.detach() for tensor in self.tensors]
         names = {id(t): name for name, t in (*module.named_parameters(), *module.named_buffers())}
@@ -110,7 +111,11 @@ class Recording:
 
     def serves(self, call: Call) -> bool:
         """For a call with the same signature."""
-        return self.fixed_numbers is None or self.fixed_numbers == as_key(call.numbers)
+        if self.fixed_numbers is not None and self.fixed_numbers != as_key(call.numbers):
+            return False
+        if call.has_values != self.had_values and (self.conditions or self.refusal):
+            return False
+        return all(condition(self.inputs(call)) == value for condition, value in self.conditions)
 
     def inputs(self, call: Call) -> list[Tensor]:
         given = call.numbers if self.fixed_numbers is None else ()
@@ -142,6 +147,7 @@ def _record_graph(module: nn.Module, call: Call, takes_numbers: bool, observer: 
     tensors = dict(zip(map(id, call.tensors), placeholders, strict=False))
     scalars = iter(placeholders[len(call.tensors) :])
     recorder.has_numbers = bool(given)
+    recorder.arguments = dict(zip(inputs, examples, strict=True)) if call.has_values else {}
 
     def stand_in(value: Any) -> Any:
         if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided:

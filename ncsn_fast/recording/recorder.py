@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ncsn_fast.recording import graph
 from ncsn_fast.recording.aliases import Alias, Memory
-from ncsn_fast.recording.call import is_channels_last
+from ncsn_fast.recording.call import Call, is_channels_last
 from ncsn_fast.recording.graph import Node, Weight, call, converted
 from ncsn_fast.recording.shapes import (
     META,
@@ -37,11 +37,25 @@ class Unrecordable(BaseException):
     """The module does something that a graph cannot hold. Its own `except` clauses let this by."""
 
 
-class Recorder:
-    """`in_float32` reads every floating-point weight as float32."""
+class Condition:
+    """A number that Python has read, as a function of the graph's inputs."""
 
-    def __init__(self, device: torch.device, in_float32: bool) -> None:
-        self.device, self.in_float32 = device, in_float32
+    def __init__(self, node: Node, inputs: list[Node], device: torch.device) -> None:
+        self.weights, self.device = list(node.weights), device
+        self.evaluate = graph.Evaluator([node], [*inputs, *self.weights])
+
+    def __call__(self, inputs: list[Tensor]) -> Any:
+        tensors = *inputs, *(weight.tensor for weight in self.weights)
+        return self.evaluate([tensor.detach().to(self.device) for tensor in tensors])[0]
+
+
+class Recorder:
+    """Builds the graph of one call."""
+
+    def __init__(self, call: Call) -> None:
+        self.device, self.in_float32 = call.device, call.in_float32
+        self.arguments: dict[Node, Tensor] = {}  # the inputs, if the call has their values
+        self.conditions: list[tuple[Condition, Any]] = []  # on those, with each one's result
         self.aliases: dict[int, Alias] = {}  # by the tensor's id
         self.literal_memory: dict[int, list[Tensor]] = {}  # each storage's root and views
         self.weights: dict[Weight, None] = {}
@@ -176,10 +190,15 @@ class Recorder:
             self._note(view, meta, self._from_outside(view).node, memory)
 
     def _read_value(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if not all(node.is_constant for node in found_in(args, Node)):
+        """A value from before any convolution is cheap enough to compute again on every call."""
+        node = graph.call_with_result(op, args, kwargs, lambda: torch.empty((), device=META))
+        if node.is_constant:
+            return self.guard(partial(graph.evaluate, node, self.device))
+        if node.depth or not self.arguments:
             self.refuse("its Python code reads a value that depends on its arguments")
-        value_of = partial(graph.evaluate, device=self.device)
-        return self.guard(lambda: op(*replaced(args, Node, value_of), **kwargs))
+        condition = Condition(node, list(self.arguments), self.device)
+        self.conditions.append((condition, value := condition(list(self.arguments.values()))))
+        return value
 
     def _write(self, target: Alias, op: Any, args: Sequence[Any], kwargs: Any) -> None:
         name = op.overloadpacket.__name__

@@ -25,7 +25,7 @@ MOST_RECORDINGS = 32
 # A module that is different on every call would spend its time being recorded. So each recording
 # after a change costs a number of calls, and without those the module runs as it is.
 RECORDING_COST, MOST_SAVED_CALLS = 32, 16 * 32
-CHANGES_TOO_OFTEN = "it, or a number that it is given, changes on nearly every call"
+CHANGES_TOO_OFTEN = "it, or a number that its Python code reads, changes on nearly every call"
 
 
 class CompiledCall:

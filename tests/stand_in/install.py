@@ -10,6 +10,7 @@ import torch._dynamo  # it reads torch.cuda when it is imported
 from triton.runtime.interpreter import InterpretedFunction
 
 from ncsn_fast.backends.gpu import driver
+from ncsn_fast.recording.recorder import Recorder
 from tests.stand_in import kernels, streams
 from tests.stand_in.streams import Cards, current
 from tests.stand_in.tensors import DeviceArguments, DeviceOperations, Generator
@@ -50,6 +51,14 @@ def install():
             return run_backward(*args, **kwargs)
 
     torch.autograd._engine_run_backward = backward
+    # So does an operation that is being recorded, which computes literals on the card.
+    record = Recorder.operation
+
+    def operation(*args):
+        with DeviceArguments():
+            return record(*args)
+
+    Recorder.operation = operation
     start_autocast = torch.autocast.__init__
     torch.autocast.__init__ = lambda self, device_type, *args, **kwargs: start_autocast(
         self, "cpu", *args, **kwargs
@@ -80,13 +89,15 @@ def _replace_torch_cuda():
         both,
         _lazy_init=nothing,
         empty_cache=nothing,
+        get_rng_state=lambda device: torch.get_rng_state(),
+        set_rng_state=lambda state, device: torch.set_rng_state(state),
         current_device=lambda: current.card,
         device=streams.OnCard,
         get_device_properties=lambda device=None: H100,
         get_device_capability=lambda device=None: (H100.major, H100.minor),
         get_device_name=lambda device=None: H100.name,
         is_bf16_supported=lambda including_emulation=True: True,
-        Stream=lambda device=None: next(streams.stream_pools[streams.card_index(device)]),
+        Stream=streams.PooledStream,
         ExternalStream=lambda handle, device: streams.all_streams[handle],
         stream=streams.on_stream,
         Event=streams.Event,

@@ -87,6 +87,13 @@ default_streams = [Stream(card) for card in range(2)]
 stream_pools = [itertools.cycle([Stream(card) for _ in range(STREAM_POOL)]) for card in range(2)]
 
 
+class PooledStream:
+    """`torch.cuda.Stream`, which has to be a class because libraries use it in annotations."""
+
+    def __new__(cls, device=None):
+        return next(stream_pools[card_index(device)])
+
+
 def current_stream(device=None):
     card = card_index(device)
     return current.streams.get(card, default_streams[card])

@@ -159,7 +159,9 @@ class DeviceOperations(TorchDispatchMode):
         else:
             card = next(iter(cards - {None}), None) if inputs else placement.card
         is_view = operator.is_view and kind not in VIEWS_THAT_MAY_COPY
-        if is_view or kind in NO_WORK or cards | {card} == {None}:
+        with unobserved():
+            has_no_values = any(tensor.is_meta for tensor in inputs)
+        if is_view or has_no_values or kind in NO_WORK or cards | {card} == {None}:
             return operator(*args, **kwargs)
 
         stream = current_stream(card if card is not None else next(iter(cards - {None})))

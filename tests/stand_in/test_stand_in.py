@@ -33,6 +33,7 @@ def test_the_scenarios(marks):
         "noise",
         "gpu_check",
         "unets",
+        "diffusers",
         "python_code",
     ],
 )

@@ -49,7 +49,9 @@ class Candidate(NamedTuple):
     tma: bool = False
 
     def __str__(self) -> str:
-        loads = "" if self.design in ("cudnn", "cuda") else " tma" if self.tma else " pointers"
+        if self.design == "cuda":
+            return self.design
+        loads = "" if self.design == "cudnn" else " tma" if self.tma else " pointers"
         return f"{self.design} {self.channels}x{self.pixels}{loads}"
 
     def tile_for(self, target: Tensor) -> Tile:

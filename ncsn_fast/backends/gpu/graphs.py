@@ -86,7 +86,7 @@ class Graph:
                             raise error from error.__context__  # the launch that failed
 
     def _record(self, stream: int) -> None:
-        # What PyTorch allocates during the capture must stay reserved for as long as the graph lives.
+        # What PyTorch allocates during the capture must stay reserved while the graph lives.
         index, pool = self.device.index, torch.cuda.graph_pool_handle()
         with _allocating_from(pool, self.device):
             weakref.finalize(self, torch._C._cuda_releasePool, index, pool).atexit = False
