@@ -32,7 +32,8 @@ GPU_TESTS = " ".join(
         *("test_gpu_scenarios", "test_on_a_gpu", "gpu_kernels/test_kernels"),
         *("gpu_kernels/test_self_test", "gpu_kernels/test_replay", "gpu_kernels/test_fp8_kernels"),
         *("test_noise", "test_fp16_range", "test_accelerate", "test_editing", "test_chains"),
-        *("test_changes", "test_units", "test_fp8"),
+        *("test_changes", "test_units", "test_fp8", "test_unets", "test_diffusers"),
+        "test_python_code",
     )
 )
 SMALL_CASES = (
@@ -73,6 +74,7 @@ GROUPS = [
     {"interfaces": f"{BENCH} {OURS_AND_PEERS} --results {{out}}/interfaces.json"},
     {"racecheck": f"{SANITIZER} --tool racecheck {TESTS} {CUDA} -k layers"},
     {"workloads": f"{BENCH} --workloads all {OURS_AND_OFFICIAL} --results {{out}}/workloads.json"},
+    {"unets": f"{BENCH} -k bench_unet --results {{out}}/unets.json"},
     {"training": f"{BENCH} -k training --results {{out}}/training.json"},
     {
         "workloads-compiled": f"{BENCH} --workloads all {OURS_AND_PEERS} "

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+import pytest
 import torch
 
 import ncsn_fast
@@ -86,9 +87,7 @@ class UNet:
 
 def ddpm():
     """The network of google/ddpm-cifar10-32, with random weights."""
-    from diffusers import UNet2DModel
-
-    return UNet2DModel(
+    return pytest.importorskip("diffusers").UNet2DModel(
         sample_size=32,
         block_out_channels=(128, 256, 256, 256),
         down_block_types=("DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D"),

@@ -6,7 +6,6 @@ computes names, as with `getattr`, may read every attribute of the objects that 
 """
 
 import copy
-import copyreg
 import dis
 import functools
 import gc
@@ -16,7 +15,15 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import CellType, CodeType, FrameType, FunctionType, MappingProxyType, ModuleType
+from types import (
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -68,7 +75,7 @@ class PythonState:
         self.structures: list[object] = []  # objects whose class or parts could be replaced
         # Each of these comes with what it held before.
         self.containers: list[tuple[Any, list[Any]]] = []
-        self.slots: list[tuple[object, str, Any]] = []
+        self.slots: list[tuple[object, MemberDescriptorType, Any]] = []
         self.arrays: list[tuple[np.ndarray, bytes]] = []
         self.generators: list[tuple[Any, Any]] = []  # NumPy's
         self.caches: list[tuple[Any, int]] = []  # from `functools`, with their misses
@@ -169,7 +176,7 @@ class PythonState:
             return list(value.__bases__)
         parts = self._contents(value)
         is_plain = isinstance(value, Tensor) or kind.__module__ in ("builtins", "collections")
-        attributes = vars(value) if kind.__dictoffset__ else {}
+        attributes = getattr(value, "__dict__", {}) if kind.__dictoffset__ else {}
         if attributes or not is_plain:
             self._add_namespace(value, attributes)
         if kind is FunctionType or not is_plain:
@@ -202,10 +209,22 @@ class PythonState:
         elif isinstance(value, HIDDEN_STATE) and not hasattr(kind, "write"):  # a file iterates too
             self.hidden = kind.__name__
         elif hasattr(kind, "__slots__"):
-            slots = [(value, n, getattr(value, n, ABSENT)) for n in copyreg._slotnames(kind)]  # type: ignore[attr-defined]
+            slots = [(value, slot, held_in(value, slot)) for slot in _slots_of(kind)]
             self.slots += slots
             return [held for _, _, held in slots]
         return []
+
+
+def _slots_of(kind: type) -> list[MemberDescriptorType]:
+    tables = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [s for table in tables for s in table.values() if type(s) is MemberDescriptorType]
+
+
+def held_in(owner: object, slot: MemberDescriptorType) -> Any:
+    try:
+        return slot.__get__(owner)
+    except AttributeError:
+        return ABSENT
 
 
 def contents_of(container: Any) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ncsn_fast.recording.python_state import ABSENT, Namespace, PythonState, contents_of
+from ncsn_fast.recording.python_state import ABSENT, Namespace, PythonState, contents_of, held_in
 
 # Before each call, torch's hooks for pruning and for weight and spectral norm derive an attribute
 # from the parameter of its name with one of these endings.
@@ -23,12 +23,10 @@ def undo_changes(state: PythonState) -> str | None:
             state.entries.pop((id(namespace.live), name), None)
         else:
             changed.append(f"'{name}'")
-    for owner, name, old in state.slots:
-        if getattr(owner, name, ABSENT) is not old:
-            object.__delattr__(owner, name) if old is ABSENT else object.__setattr__(
-                owner, name, old
-            )
-            changed.append(f"'{name}'")
+    for owner, slot, old in state.slots:
+        if held_in(owner, slot) is not old:
+            slot.__delete__(owner) if old is ABSENT else slot.__set__(owner, old)
+            changed.append(f"'{slot.__name__}'")
     for container, before in state.containers:
         if len(now := contents_of(container)) != len(before) or not all(map(is_, now, before)):
             _refill(container, before)

@@ -52,7 +52,7 @@ LAYERS = [  # every candidate of these layers; the first two carry the headline
     (CIFAR, (250, 32, 32), "fp8", ["res2.1.conv1"]),
     (Architecture(1, 24), (7, 28, 28), "fp8", ["refine2.output_convs.1_1_conv"]),
     # A scaled residual, and a 1x1 convolution of two maps.
-    (UNET, (), "fp16", ["all_modules.51.Conv_1", "all_modules.51.Conv_2"]),
+    (UNET, (), "fp16", ["all_modules.52.Conv_1", "all_modules.52.Conv_2"]),
 ]
 
 
@@ -60,10 +60,12 @@ def plan_for(network, shape):
     return UNETS[network].plan(250) if network == UNET else plan_of(network, *shape)
 
 
-def check_main_loop(code, card, candidate, hot, precision):
+def check_main_loop(code, card, candidate, hot, precision, is_1x1):
     loop = "\n".join(code.main_loop() or ([] if hot else code.instructions.values()))  # unrolled
     assert "MMA" in loop, "no tensor cores"
-    assert ("UTMALDG" if candidate.tma else "LDGSTS") in loop, "no asynchronous loads"
+    # A 1x1 layer has so few steps that the pipeline starts all of its loads before the loop.
+    loads = "\n".join(code.instructions.values()) if is_1x1 else loop
+    assert ("UTMALDG" if candidate.tma else "LDGSTS") in loads, "no asynchronous loads"
     assert not re.search(r"\b(LDL|STL)\b", loop), "spills in the main loop"
     if hot:
         letter = "Q" if precision == "fp8" else "H"
@@ -88,7 +90,8 @@ def check(card):
                     if candidate != CUDNN:
                         hot = network == CIFAR and precision != "fp32"
                         code = MachineCode(kernels[start])
-                        check_main_loop(code, card, candidate, hot, precision)
+                        is_1x1 = bound.convolution.weight.shape[1] == 1
+                        check_main_loop(code, card, candidate, hot, precision, is_1x1)
         for network in (UNET, CIFAR, Architecture(3, 128)):
             binding = meta_binding(plan_for(network, (250, 32, 32)))
             run_all(all_launches(binding, card, lambda b, _: CUDNN if b.suits_cudnn else SMALL))
