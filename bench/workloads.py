@@ -46,6 +46,10 @@ class Workload:
     def plan(self, images):
         return plan_of(self.architecture, images, *self.size)
 
+    def arguments(self, images):
+        x = torch.rand(images, *self.shape, device=DEVICE)
+        return x, torch.zeros(images, dtype=torch.int64, device=DEVICE)
+
     def model(self):
         """Randomly initialised, since times do not depend on the weights."""
         if self.bundled:
