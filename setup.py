@@ -1,9 +1,8 @@
-"""Builds the native kernels with ninja. The package installs without those that cannot be built."""
+"""Builds the CPU kernels with ninja. The package installs without them if that fails."""
 
 import os
 import platform
 import shlex
-import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -17,7 +16,6 @@ from setuptools.errors import CompileError
 CSRC = Path(__file__).resolve().parent / "csrc"
 CXX = f"{os.environ.get('CXX', 'c++')} -std=c++20 -O3 -fPIC -fvisibility=hidden -Wall"
 CXX += f" {os.environ.get('CXXFLAGS', '')}"
-NVCC = shutil.which(os.environ.get("CUDACXX", "nvcc"))
 PYTHON_HEADERS = pybind11.get_include(), sysconfig.get_path("include")
 BINDINGS = f"{CXX} -Os " + shlex.join(f"-isystem{folder}" for folder in PYTHON_HEADERS)
 
@@ -26,11 +24,9 @@ INSTRUCTION_SETS = {"baseline": ""}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS |= {"avx2": "-march=x86-64-v3", "avx512": "-march=x86-64-v4"}
 
-Objects = dict[str, tuple[str, str]]  # object file -> (source, compiler)
 
-
-def cpu_recipe() -> tuple[Objects, str]:
-    """The objects, and the linker."""
+def cpu_recipe() -> tuple[dict[str, tuple[str, str]], str]:
+    """Each object file's source and compiler, and the linker."""
     compiler = f"{CXX} -fopenmp -fno-math-errno -ffp-contract=fast"
     objects = {
         "bindings.o": ("cpu/bindings.cpp", f"{BINDINGS} -fopenmp"),
@@ -41,31 +37,11 @@ def cpu_recipe() -> tuple[Objects, str]:
     return objects, compiler
 
 
-def cuda_recipe() -> tuple[Objects, str]:
-    """sm_80's code also runs on sm_86 and sm_89, and its PTX on whatever comes after these."""
-    known = subprocess.run([NVCC, "--list-gpu-code"], capture_output=True, text=True).stdout.split()
-    targets = ["-gencode=arch=compute_80,code=compute_80"] + [
-        f"-gencode=arch=compute_{sm},code=sm_{sm}"
-        for sm in ("80", "90a", "100", "120")
-        if f"sm_{sm.removesuffix('a')}" in known
-    ]
-    flags = ["-std=c++20", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", f"-I{CSRC / 'cuda'}"]
-    compiler = shlex.join([NVCC, *flags, *targets])
-    objects = {
-        "bindings.o": ("cuda/bindings.cpp", BINDINGS),
-        "launch.o": ("cuda/launch.cu", compiler),
-    }
-    return objects, shlex.join([NVCC, targets[0], "-Xlinker=--exclude-libs=ALL"])
-
-
-RECIPES = {"ncsn_kernels._cpu": cpu_recipe} | ({"ncsn_kernels._cuda": cuda_recipe} if NVCC else {})
-
-
 class NinjaBuild(build_ext):
     def build_extension(self, extension: Extension) -> None:
         folder = Path(self.build_temp, extension.name)
         folder.mkdir(parents=True, exist_ok=True)
-        objects, linker = RECIPES[extension.name]()
+        objects, linker = cpu_recipe()
         with (folder / "build.ninja").open("w") as file:
             writer = ninja.Writer(file)
             writer.rule("compile", "$tool -MD -MF $out.d -c $in -o $out", depfile="$out.d")
@@ -81,6 +57,6 @@ class NinjaBuild(build_ext):
 setup(
     packages=[*find_namespace_packages(include=["ncsn_fast*"]), *find_packages("kernels")],
     package_dir={"ncsn_kernels": "kernels/ncsn_kernels"},
-    ext_modules=[Extension(name, sources=[], optional=True) for name in RECIPES],
+    ext_modules=[Extension("ncsn_kernels._cpu", sources=[], optional=True)],
     cmdclass={"build_ext": NinjaBuild},
 )

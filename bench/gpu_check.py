@@ -24,7 +24,8 @@ TESTS = "{python} -m pytest -q --tb=short -p no:cacheprovider"
 BENCH = "{python} -m pytest -q bench -p no:cacheprovider"
 OURS_AND_PEERS = "-k 'bench_peer or bench_ours and (sample or accelerate)'"
 OURS_AND_OFFICIAL = "-k 'bench_peer and official or bench_ours and sample'"
-CUDA = "tests/cuda_kernel -m gpu"
+CALLS = "{python} -m bench.gpu_calls"
+CUDA = "tests/cuda_kernel/test_results.py"
 SANITIZER = "compute-sanitizer --error-exitcode 1"
 GPU_TESTS = " ".join(
     f"tests/{name}.py"
@@ -36,10 +37,9 @@ GPU_TESTS = " ".join(
         "test_python_code",
     )
 )
-SMALL_CASES = (
-    "tests/gpu_kernels/test_kernels.py tests/cuda_kernel "
-    "-k '(every_candidate and 64-17-19 and 128x256) or layers_on_a_gpu'"
-)
+SMALL_CASES = "tests/gpu_kernels/test_kernels.py -k 'every_candidate and 64-17-19 and 128x256'"
+SANITIZED = f"env PYTORCH_NO_CUDA_MEMORY_CACHING=1 {SANITIZER} {TESTS}"
+OTHER_WORKLOADS = "cifar10-batch1", "mnist", "v2-ffhq", "ddpm-cifar10"
 PEER_BATCHES = (250, 500, 125, 1000)[: max(1, CORES // 3)]  # each compiles in its own process
 
 # The stages of a group start together. Those that time take turns on the GPU (bench/figures.py).
@@ -57,14 +57,20 @@ GROUPS = [
     {
         "fp8-headline": f"{HEADLINE} ours --precision fp8",
         "layers": f"{LAYERS} cifar10",
-        "cuda-layers": f"{LAYERS} cifar10 --cuda",
+        "cuda-fp8-headline": f"{HEADLINE} ours --backend cuda --precision fp8",
+        "cuda-layers": f"{LAYERS} cifar10 --backend cuda",
     },
     {"whole-chain": f"{HEADLINE} ours --whole-chain"},
     {
         "tests": f"{TESTS} -n {min(12, CORES)} {GPU_TESTS}",
-        "cuda-wgmma": f"{TESTS} {CUDA} -k wgmma",
-        "cuda-mma": f"{TESTS} {CUDA} -k 'not wgmma'",
-        "sanitizer": f"env PYTORCH_NO_CUDA_MEMORY_CACHING=1 {SANITIZER} {TESTS} {SMALL_CASES}",
+        "cuda-tests": f"{TESTS} -n {min(4, CORES)} {CUDA}",
+        "sanitizer": f"{SANITIZED} {SMALL_CASES}",
+        "cuda-sanitizer": f"{SANITIZED} {CUDA} -k 'among_the_triton and 128x256'",
+    },
+    {
+        f"{name}-{contender}": f"{CALLS} {name} {contender}"
+        for name in OTHER_WORKLOADS
+        for contender in ("ours", "compile")
     },
     {"peer-autotuned": f"{HEADLINE} peer autotune-fp16"},
     {
@@ -72,7 +78,6 @@ GROUPS = [
         "fp8-layers": f"{LAYERS} cifar10 --precision fp8",
     },
     {"interfaces": f"{BENCH} {OURS_AND_PEERS} --results {{out}}/interfaces.json"},
-    {"racecheck": f"{SANITIZER} --tool racecheck {TESTS} {CUDA} -k layers"},
     {"workloads": f"{BENCH} --workloads all {OURS_AND_OFFICIAL} --results {{out}}/workloads.json"},
     {"unets": f"{BENCH} -k bench_unet --results {{out}}/unets.json"},
     {"training": f"{BENCH} -k training --results {{out}}/training.json"},

@@ -1,6 +1,6 @@
-"""Every candidate's time for each kind of layer, and the CUDA kernel's, on this GPU.
+"""Every candidate's time for each kind of layer, on this GPU.
 
-python -m bench.gpu_layers cifar10 cifar10-batch1 [--cuda | --precision fp8]
+python -m bench.gpu_layers cifar10 cifar10-batch1 [--backend triton] [--precision fp8]
 """
 
 import click
@@ -16,11 +16,8 @@ from ncsn_fast.models.score_graph import score_plan
 
 
 @torch.no_grad()
-def table(name, with_cuda_kernel, precision):
-    workload, choice = (
-        WORKLOADS[name],
-        choose(DEVICE, "cuda" if with_cuda_kernel else "triton", precision),
-    )
+def table(name, backend, precision):
+    workload, choice = WORKLOADS[name], choose(DEVICE, backend, precision)
     backend, images = choice.backend_class(DEVICE, precision), workload.batch
     plan, card = score_plan(workload.model(), (images, *workload.shape)), backend.card
     operands = Operands.around(plan, *backend.load(plan), DEVICE, exports_float32=False)
@@ -32,9 +29,8 @@ def table(name, with_cuda_kernel, precision):
     seen = set()
     for op in plan.convs:
         bound = binding.bound_conv(op)
-        own = bound.own_prologue
-        title = describe(bound) + " with its norm" * bool(own and own.affine is not None)
-        if title in seen or (with_cuda_kernel and not own):
+        title = describe(bound)
+        if title in seen:
             continue
         seen.add(title)
         seconds = measure(bound, card)
@@ -46,7 +42,7 @@ def table(name, with_cuda_kernel, precision):
 
 @click.command(help=__doc__)
 @click.argument("names", type=click.Choice(list(WORKLOADS)), nargs=-1)
-@click.option("--cuda", "with_cuda_kernel", is_flag=True)
+@click.option("--backend")
 @click.option("--precision", default="fp16")
 def main(names, **options):
     for name in names:

@@ -12,7 +12,14 @@ from torch.utils.benchmark import Timer
 
 import ncsn_fast
 from bench.contenders import PEERS
-from bench.figures import STEP_UNIT, gpu_turn, report, seconds_left
+from bench.figures import (
+    ERROR_UNIT,
+    STEP_UNIT,
+    gpu_turn,
+    report,
+    seconds_left,
+    turn_after_compiling,
+)
 from bench.official_style import copy_of, langevin_loop
 from bench.workloads import DEVICE, WORKLOADS
 from ncsn_fast.backends.gpu.tuning import cache_folder
@@ -20,7 +27,6 @@ from ncsn_fast.backends.self_test import image_errors
 
 SHORT_STEPS_A_LEVEL, PUBLISHED_STEPS_A_LEVEL = 10, 100
 STEP_SIZE = 2e-5
-ERROR_UNIT = "relative L2 error against fp32"
 
 
 def seconds(action):
@@ -94,20 +100,15 @@ def peer(workload, name, batch, duration):
     x = torch.rand(batch, *workload.shape, device=DEVICE)
     score = PEERS[name](model, x)
     loop = partial(langevin_loop, score, x, [1.0], step_size=STEP_SIZE)
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True):
-        if name.startswith("compile"):
-            # It traces and compiles on the host, and first needs the GPU when that is done.
-            torch._dynamo.on_compile_end(lambda _: gpu_turn.acquire())
-            loop(1)
-        gpu_turn.acquire()
-        try:
-            loop(3)  # CUDA graphs are recorded in the second and third calls
-            steps = max(2, round(2 * duration / seconds(partial(loop, 2))))
-            each = 1e6 * seconds(partial(loop, steps)) / (batch * steps)
-            report(f"{name}, batch {batch}", each, STEP_UNIT)
-            report(f"{name}, batch {batch}", error_of(score, model, x), ERROR_UNIT)
-        finally:
-            gpu_turn.release(force=True)
+    with (
+        torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True),
+        turn_after_compiling(partial(loop, 1) if name.startswith("compile") else None),
+    ):
+        loop(3)  # CUDA graphs are recorded in the second and third calls
+        steps = max(2, round(2 * duration / seconds(partial(loop, 2))))
+        each = 1e6 * seconds(partial(loop, steps)) / (batch * steps)
+        report(f"{name}, batch {batch}", each, STEP_UNIT)
+        report(f"{name}, batch {batch}", error_of(score, model, x), ERROR_UNIT)
 
 
 @main.command()

@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 
 from ncsn_fast.models.architecture import ACTIVATIONS, Architecture
@@ -18,6 +19,10 @@ from tests.goldens import synthetic_weight
 
 ROOT = Path(__file__).parents[1]
 GPU_OR_CPU = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+needs_hopper = pytest.mark.skipif(
+    GPU_OR_CPU.type == "cuda" and torch.cuda.get_device_capability() != (9, 0),
+    reason="the CUDA kernel needs a Hopper card",
+)
 COMMAND = [sys.executable, "-m", "ncsn_fast"]
 TORCHRUN = [
     sys.executable,

@@ -73,7 +73,7 @@ def test_a_chain_past_its_range_tries_again_when_its_state_has_halved():
         ("cpu", None, "triton", "interpreter|NVIDIA"),
         ("cuda", (8, 6), None, "Ada or Hopper"),
         ("cuda", (8, 0), "triton", "Ada or Hopper"),
-        ("cuda", (9, 0), "cuda", "fp16 only"),
+        ("cuda", (8, 9), "cuda", "Hopper cards"),
     ],
 )
 def test_it_is_refused_where_it_cannot_run(device, capability, backend, cause, monkeypatch):

@@ -2,9 +2,9 @@ import json
 import shlex
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 from bench import gpu_check, gpu_layers, headline, stages
@@ -90,7 +90,7 @@ def test_the_tables_of_layers_time_every_kind(monkeypatch):
 
     small = replace(WORKLOADS["mnist"], architecture=ncsn(1, 32), size=(8, 8), gpu_batch=2)
     monkeypatch.setitem(WORKLOADS, "mnist", small)
-    candidates = table()
+    candidates = table("--backend", "triton")
     assert candidates.count("cudnn 64x128") == candidates.count("\n      ") > 10
-    if find_spec("ncsn_kernels._cuda"):
-        assert table("--cuda").count("cuda: ") > 10
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert table("--backend", "cuda").count("\n      cuda ") > 10

@@ -4,7 +4,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from importlib.util import find_spec
 from unittest import mock
 
 import pytest
@@ -13,6 +12,7 @@ from torch import nn
 
 import ncsn_fast
 from ncsn_fast import FallbackWarning, progress
+from ncsn_fast.backends import choice
 from ncsn_fast.backends.gpu import backend, binding, driver, trial, tuning
 from ncsn_fast.backends.gpu.candidates import CUDNN
 from ncsn_fast.backends.gpu.trial import Trial
@@ -21,7 +21,7 @@ from ncsn_fast.processes import find_place
 from ncsn_fast.training import reports
 from tests.goldens import error
 from tests.gpu_kernels.faults import FAULTS, plant
-from tests.helpers import tiny
+from tests.helpers import needs_hopper, tiny
 from tests.stand_in.streams import Cards
 
 pytestmark = pytest.mark.gpu
@@ -45,11 +45,21 @@ def test_a_thousand_images_on_the_tuned_path(monkeypatch, tmp_path, capsys):
         assert torch.equal(draw(model(), n=1000, progress=False), images)
     assert capsys.readouterr().err == ""
 
-    if find_spec("ncsn_kernels._cuda"):
-        wide = model(width=32)
-        assert error(draw(wide, 2, backend="cuda"), on_torch(wide, 2)) < 5e-3
-        with pytest.raises(ValueError, match="multiple of 32"):
-            draw(model(), 2, backend="cuda")
+
+@pytest.mark.slow
+@needs_hopper
+def test_the_cuda_back_end(monkeypatch):
+    on_cuda, expected = partial(draw, n=2, backend="cuda"), on_torch(tiny(), 2)
+    assert error(on_cuda(tiny()), expected) < 5e-3
+    with pytest.raises(ValueError, match="in fp16 or fp8"):
+        on_cuda(tiny(), precision="fp32")
+    affine = binding.affine
+    monkeypatch.setattr(binding, "affine", lambda *args: (affine(*args), args[2].mul_(0.5)))
+    with pytest.raises(RuntimeError, match=r"'cuda' back end failed.*% off"):
+        on_cuda(tiny())
+    monkeypatch.setattr(choice, "nvrtc_obstacle", lambda: "NVRTC is missing")
+    with pytest.raises(ValueError, match="'cuda' cannot run: NVRTC is missing"):
+        on_cuda(tiny())
 
 
 @pytest.mark.slow
@@ -83,6 +93,7 @@ def test_a_faulty_kernel_never_gives_an_image(monkeypatch):
         draw(model, 2, backend="triton")
 
 
+@pytest.mark.slow
 def test_a_candidate_that_fails_is_left_out(monkeypatch, tmp_path):
     def seconds(self, candidate, time=Trial.seconds):
         if candidate == CUDNN:
@@ -125,6 +136,7 @@ def test_a_fault_that_kills_the_context(monkeypatch, request):
         draw(tiny(), 2)
 
 
+@pytest.mark.slow
 def test_other_threads_use_the_gpu_during_a_capture(monkeypatch):
     expected, begin, sums = draw(tiny(), 2), driver.begin_capture, []
 
@@ -153,6 +165,7 @@ def test_other_threads_use_the_gpu_during_a_capture(monkeypatch):
         assert error(draw(tiny(), 2), expected) < 5e-3
 
 
+@pytest.mark.slow
 def test_inside_the_users_own_graph():
     model, x, labels = tiny().cuda(), torch.rand(2, 1, 8, 8).cuda(), torch.tensor([0, 1]).cuda()
     score, graph = torch.no_grad()(ncsn_fast.accelerate(model)), torch.cuda.CUDAGraph()
@@ -180,6 +193,7 @@ def test_inside_the_users_own_graph():
     assert error(score(x, 0), model(x, 0)) < 5e-3
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_data_parallel_on_two_cards(monkeypatch):
     model, x, labels = (

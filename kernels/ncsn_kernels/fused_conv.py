@@ -1,51 +1,114 @@
-"""The launcher of the CUDA kernel in csrc/cuda: a convolution with its prologue and epilogue."""
+"""Launches the CUDA kernel in cuda/: a convolution with its prologue and its epilogue."""
 
-import math
+import ctypes
+from ctypes import c_float, c_int, c_uint32, c_uint64, c_void_p
+from functools import cache, partial
+from typing import Any
 
 import torch
-import triton
+from cuda.bindings import driver
 from torch import Tensor
 
-from ncsn_kernels import _cuda  # type: ignore[attr-defined]
-from ncsn_kernels.conv import Convolution
-from ncsn_kernels.epilogue import Epilogue
+from ncsn_kernels.fused_form import SHARED_BYTES, STAGE_BYTES, TEAM_FILTERS, Form, FusedConv
+from ncsn_kernels.launch import deferred_compilations
+from ncsn_kernels.nvrtc import checked, machine_code
 
-CHANNEL_MULTIPLE: int = _cuda.CHANNEL_MULTIPLE
-
-
-def tile_count(target: Tensor) -> int:
-    return math.prod(triton.cdiv(side, _cuda.TILE_SIDE) for side in target.shape[1:3])
+THREADS = 384
 
 
-def fused_conv(
-    convolution: Convolution,
-    epilogue: Epilogue,
-    affine: Tensor | None,
-    before: str | None,
-    product: str,
-) -> None:
-    """In fp16, on torch's current stream. `product` is "mma" or "wgmma"."""
-    source, activation = convolution.source, getattr(_cuda.Activation, epilogue.activation)
-    first, second, *_ = *epilogue.residuals, None, None
-    tensors = {
-        "source": source,
-        "weight": convolution.weight,
-        "affine": affine,
-        "bias": epilogue.bias,
-        "first": first,
-        "second": second,
-        "target": epilogue.target,
-        "statistics": epilogue.statistics,
-    }
-    _cuda.conv(
-        getattr(_cuda.Product, product),
-        source.device.index,
-        torch.cuda.current_stream(source.device).cuda_stream,
-        shape=tuple(source.shape),
-        outputs=len(convolution.weight),
-        dilation=convolution.dilation,
-        circular=convolution.circular,
-        before=getattr(_cuda.Activation, before or "none"),
-        after=activation if epilogue.activates else _cuda.Activation.none,
-        **{name: 0 if tensor is None else tensor.data_ptr() for name, tensor in tensors.items()},
+class _Arguments(ctypes.Structure):
+    """As in cuda/layout.cuh."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("source", "appended", "affine", "scales", "bias")),
+        *((name, c_void_p) for name in ("first", "second", "target", "statistics")),
+        *(
+            (name, c_int)
+            for name in ("images", "bias_step", "activates_source", "activates_target")
+        ),
+        ("scale", c_float),
     )
+
+
+def fused_conv(layer: FusedConv, form: Form) -> None:
+    """On torch's current stream."""
+    if (compilations := deferred_compilations()) is not None:
+        compilations[form] = partial(machine_code, form.header())
+        return
+    convolution, epilogue, device = layer.convolution, layer.epilogue, layer.epilogue.target.device
+    first, second, *_ = *epilogue.residuals, None, None
+    tensors = (
+        *(convolution.source, convolution.appended, layer.prologue.affine, convolution.scales),
+        *(epilogue.bias, first, second, epilogue.target, epilogue.statistics),
+    )
+    images = len(epilogue.target)
+    arguments = _Arguments(
+        *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
+        *(images, epilogue.bias.stride(0), bool(layer.prologue.activation), epilogue.activates),
+        epilogue.scale,
+    )
+    weights = _tensor_map(convolution.weight, convolution.stride)
+    parameters = (c_void_p * 2)(weights.data_ptr(), ctypes.addressof(arguments))
+
+    starts_early = driver.CUlaunchAttribute()
+    starts_early.id = (
+        driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    )
+    starts_early.value.programmaticStreamSerializationAllowed = 1
+    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+    launch = driver.CUlaunchConfig()
+    launch.gridDimX, launch.gridDimY, launch.gridDimZ = (
+        min(form.jobs(images), multiprocessors),
+        1,
+        1,
+    )
+    launch.blockDimX, launch.blockDimY, launch.blockDimZ = THREADS, 1, 1
+    launch.sharedMemBytes = SHARED_BYTES
+    launch.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
+    launch.attrs, launch.numAttrs = [starts_early], 1
+    checked(driver.cuLaunchKernelEx(launch, _loaded(form, device), ctypes.addressof(parameters), 0))
+
+
+@cache
+def _loaded(form: Form, device: torch.device) -> Any:
+    """The kernel, in the context of `device`, which must be the current one."""
+    module = checked(driver.cuModuleLoadData(machine_code(form.header())))
+    kernel = checked(driver.cuModuleGetFunction(module, b"fused_conv"))
+    shared_limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    checked(driver.cuFuncSetAttribute(kernel, shared_limit, SHARED_BYTES))
+    return kernel
+
+
+@cache
+def _libcuda() -> Any:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _tensor_map(weight: Tensor, stride: int) -> Tensor:
+    """For TMA: filter 16 a + 2 b + c becomes row 16 a + 8 c + b, as cuda/epilogue.cuh needs."""
+    outputs, kernel, _, inputs = weight.shape
+    tap_bytes, taps = inputs * weight.itemsize, kernel // stride
+    filter_bytes, tap_step = kernel**2 * tap_bytes, stride * tap_bytes
+    # From the innermost: a filter's bytes, b, c, a, and the taps of one row. A box may run on into
+    # the next tap's weights, which then meet zeros in the halo.
+    sizes = filter_bytes - (taps - 1) * tap_step, 8, 2, outputs // 16, taps
+    strides = 2 * filter_bytes, filter_bytes, 16 * filter_bytes, tap_step
+    box = STAGE_BYTES, 8, 2, TEAM_FILTERS // 16, taps
+    # Through ctypes, since the map that cuda.bindings makes lacks the driver's 64-byte alignment.
+    tensor_map = torch.empty(128, dtype=torch.uint8, device="cpu")
+    status = _libcuda().cuTensorMapEncodeTiled(
+        c_void_p(tensor_map.data_ptr()),
+        int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8),
+        len(sizes),
+        c_void_p(weight.data_ptr()),
+        (c_uint64 * 5)(*sizes),
+        (c_uint64 * 4)(*strides),
+        (c_uint32 * 5)(*box),
+        (c_uint32 * 5)(*[1] * 5),  # the step between elements
+        int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+        int(driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B),
+        int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+        int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+    )
+    checked((driver.CUresult(status),))
+    return tensor_map

@@ -1,22 +1,30 @@
 """Launches a Triton kernel, or only compiles it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-_compiling_only = ContextVar("compiling_only", default=False)
+Compilations = dict[Hashable, Callable[[], Any]]
+
+_deferred: ContextVar[Compilations | None] = ContextVar("deferred", default=None)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
-    kernel.run(*arguments, grid=grid, warmup=_compiling_only.get(), **named)
+    kernel.run(*arguments, grid=grid, warmup=_deferred.get() is not None, **named)
+
+
+def deferred_compilations() -> Compilations | None:
+    """Inside `compiling_only`, where the CUDA kernel's launcher leaves its compilation."""
+    return _deferred.get()
 
 
 @contextmanager
-def compiling_only() -> Iterator[None]:
+def compiling_only() -> Iterator[Compilations]:
     """Inside this block, and in this thread, `launch` compiles its kernel and does not run it."""
-    token = _compiling_only.set(True)
+    compilations: Compilations = {}
+    token = _deferred.set(compilations)
     try:
-        yield
+        yield compilations
     finally:
-        _compiling_only.reset(token)
+        _deferred.reset(token)

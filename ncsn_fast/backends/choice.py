@@ -102,17 +102,18 @@ def interpreting() -> bool:
 def _unsuited(backend: str, device: torch.device, precision: str) -> str | None:
     if backend == "cpu" and (device.type, precision) != ("cpu", "fp32"):
         return f"the C++ kernels run in fp32 on a CPU, not in {precision} on {device}"
-    if backend == "cuda" and precision != "fp16" and device.type == "cuda":
-        return "the CUDA kernel runs in fp16 only"
     interpreted = backend == "triton" and interpreting() and device.type == "cpu"
     if interpreted and precision == "fp8":
         return "Triton's interpreter rounds to fp8 wrongly"
     if backend in ("triton", "cuda") and not interpreted:
         if device.type != "cuda" or torch.version.hip:
             return f"the GPU kernels need an NVIDIA GPU, and the device is {device}"
-        if precision == "fp8" and torch.cuda.get_device_capability(device) < (8, 9):
+        capability = torch.cuda.get_device_capability(device)
+        if backend == "cuda" and (capability != (9, 0) or precision == "fp32"):
+            return "the CUDA kernel runs on Hopper cards, in fp16 or fp8; use backend='triton'"
+        if precision == "fp8" and capability < (8, 9):
             return "fp8 needs an Ada or Hopper card, or a later one"
-        if torch.cuda.get_device_capability(device) < (8, 0):
+        if capability < (8, 0):
             return "the GPU kernels need an Ampere card or a later one"
     return None
 
@@ -120,9 +121,17 @@ def _unsuited(backend: str, device: torch.device, precision: str) -> str | None:
 def _missing(backend: str) -> str | None:
     if backend == "cpu" and find_spec("ncsn_kernels._cpu") is None:
         return "the C++ kernels were not built; install a C++ compiler with OpenMP, then reinstall"
-    if backend == "cuda" and find_spec("ncsn_kernels._cuda") is None:
-        return "the CUDA kernel was not built; put nvcc on the PATH, then reinstall"
-    return triton_obstacle() if backend in ("triton", "cuda") else None
+    if backend == "cuda":
+        return triton_obstacle() or nvrtc_obstacle()
+    return triton_obstacle() if backend == "triton" else None
+
+
+def nvrtc_obstacle() -> str | None:
+    try:
+        import_module("ncsn_kernels.nvrtc").version()
+    except (ImportError, RuntimeError) as error:
+        return f"the CUDA kernel needs the packages cuda-bindings and nvidia-cuda-nvrtc ({error})"
+    return None
 
 
 def triton_obstacle() -> str | None:

@@ -1,85 +1,68 @@
-"""Build the CUDA kernel's source for the host, and stand it in for the `_cuda` module."""
+"""Runs the CUDA kernel's own source and launcher on the host, against a model of its PTX."""
 
 import ctypes
-import math
-import platform
+import os
 import shutil
+import struct
+import subprocess
+import tempfile
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
-from tests.helpers import ROOT, run
+import torch
 
-HERE = Path(__file__).parent
-SANITIZERS = {"address": "address,alignment", "thread": "thread"}
+from ncsn_kernels import fused_conv, nvrtc
 
-
-def build(folder, sanitizer=None, edit=None):
-    """`edit` is (file, old, new), to plant a fault."""
-    source = shutil.copytree(ROOT / "csrc", folder / "csrc") / "cuda"
-    if edit:
-        path, old, new = source / edit[0], *edit[1:]
-        assert old in path.read_text()
-        path.write_text(path.read_text().replace(old, new, 1))
-    flags = ["-mf16c"] * (platform.machine() == "x86_64")
-    if sanitizer:
-        flags += [f"-fsanitize={SANITIZERS[sanitizer]}", "-fno-sanitize-recover=all"]
-    includes = f"-I{HERE}", f"-I{source}"
-    run(
-        "c++",
-        "-std=c++20",
-        "-O1",
-        "-fno-strict-aliasing",
-        *flags,
-        *includes,
-        HERE / "host.cpp",
-        "-o",
-        folder / "host",
-    )
-    return folder / "host"
+MULTIPROCESSORS = 2
+# A misaligned access or an index past an array's end stops the process, as it would stop a GPU.
+OPTIONS = "-std=c++20 -O2 -fPIC -shared -fno-strict-aliasing -fno-gnu-unique -Wno-psabi"
+OPTIONS += " -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error"
 
 
-class Faulted(Exception):
-    pass
+class Faulted(RuntimeError):
+    """The model saw the kernel do something that the hardware forbids, or saw it hang."""
 
 
-def stand_in(program, folder):
-    """Has the signature of `_cuda.conv`, and takes the same addresses."""
+@cache
+def build(form, edit=None):
+    """`edit` is (file, old text, new text), to plant a fault."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        shutil.copytree(nvrtc.SOURCES, folder, dirs_exist_ok=True)
+        for file in ("ptx.cuh", "threads.h", "host.cpp"):
+            shutil.copy(Path(__file__).with_name(file), folder)
+        (folder / "form.cuh").write_text(form.header() + "\n")
+        if edit:
+            file, old, new = edit
+            source = (folder / file).read_text()
+            assert old in source
+            (folder / file).write_text(source.replace(old, new))
+        command = [os.environ.get("CXX", "c++"), *OPTIONS.split(), "host.cpp", "-o", "kernel.so"]
+        subprocess.run(command, cwd=folder, check=True)
+        launch = ctypes.CDLL(str(folder / "kernel.so")).launch
+    launch.restype = ctypes.c_char_p
+    return launch
 
-    def conv(
-        product, device, stream, *, shape, outputs, dilation, circular, before, after, **addresses
-    ):
-        images, height, width, inputs = shape
-        tiles, written = (
-            math.ceil(height / 16) * math.ceil(width / 16),
-            2 * images * height * width * outputs,
-        )
-        sizes = {
-            "source": 2 * math.prod(shape),
-            "weight": 2 * 9 * inputs * outputs,
-            "affine": 4 * 2 * images * inputs,
-            "bias": 4 * outputs,
-            "statistics": 4 * 3 * images * tiles * outputs,
-        }
-        for name, address in addresses.items():
-            size = sizes.get(name, written) if address else 0
-            is_output = name in ("target", "statistics")
-            (folder / name).write_bytes(
-                b"\xff" * size if is_output else ctypes.string_at(address, size)
-            )
-        numbers = map(int, (product, *shape, outputs, dilation, circular, before, after))
-        # ThreadSanitizer needs addresses where it expects them.
-        done = run(
-            "setarch",
-            "-R",
-            program,
-            *numbers,
-            cwd=folder,
-            check=False,
-            env={"TSAN_OPTIONS": "halt_on_error=1"},
-        )
-        if done.returncode:
-            raise Faulted(done.stderr[:2000])
-        for name in ("target", "statistics"):
-            content = (folder / name).read_bytes()
-            ctypes.memmove(addresses[name], content, len(content))
 
-    return conv
+def _encode_tensor_map(target, dtype, rank, start, sizes, strides, box, *_):
+    assert not any([target.value % 64, *(n % 16 for n in (start.value, *strides))])
+    packed = struct.pack("11Q5I", start.value, *sizes, 1, *strides, *box)
+    ctypes.memmove(target, packed, len(packed))
+    return 0
+
+
+def _launch_kernel(config, launch, parameters, extra):
+    if fault := launch(config.gridDimX, config.blockDimX, ctypes.c_void_p(parameters)):
+        raise Faulted(fault.decode())
+    return (0,)
+
+
+def install(monkeypatch, edit=None):
+    card = SimpleNamespace(multi_processor_count=MULTIPROCESSORS)
+    libcuda = SimpleNamespace(cuTensorMapEncodeTiled=_encode_tensor_map)
+    monkeypatch.setattr(fused_conv, "_libcuda", lambda: libcuda)
+    monkeypatch.setattr(fused_conv, "_loaded", lambda form, device: build(form, edit))
+    monkeypatch.setattr(fused_conv.driver, "cuLaunchKernelEx", _launch_kernel)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=0))

@@ -1,216 +1,212 @@
-// The PTX of csrc/cuda/ptx.cuh, modelled on the host from the PTX manual. A block is 256 threads.
+// The kernel's ptx.cuh for the host, written from the PTX manual.
 //
-// Asynchronous instructions are as unhelpful as the manual allows: they finish only when waited
-// for, and may start at once. So a copy spoils its target when issued, and a product must find the
-// same operands when it is waited for as when it was issued.
+// A copy lands as early as it may, and a wgmma reads its operands as late as it may. A slot that is
+// filled or freed too soon then gives a wrong result.
 #pragma once
 
-#include <pthread.h>
+#include <math.h>
 
-#include <array>
-#include <bit>
-#include <cmath>
 #include <cstdint>
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
-#include <deque>
-#include <vector>
+
+#include "threads.h"
 
 #define NCSN_DEVICE inline
+#define __global__
+#define __shared__
+#define __grid_constant__
+#define __align__(bytes)
+#define __launch_bounds__(...)
+#define __expf expf
+#define __fdividef(a, b) ((a) / (b))
 
-struct alignas(16) uint4 {
-  std::uint32_t x, y, z, w;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using Half = unsigned short;
+using HalfPair = u32;
+
+// The build checks their alignment at every access.
+struct alignas(8) float2 {
+  float x, y;
 };
 struct alignas(16) float4 {
   float x, y, z, w;
 };
-struct float2 {
-  float x, y;
+struct alignas(8) uint2 {
+  u32 x, y;
 };
+struct alignas(16) uint4 {
+  u32 x, y, z, w;
+};
+
+inline int min(int a, int b) { return a < b ? a : b; }
+
+extern "C" {
+alignas(1024) char memory[kSharedBytes];
+}
+
+inline u32 shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - memory;
+}
+
+// The 64-byte swizzle: bits 7 and 8 of an address flip its bits 4 and 5.
+inline u32 swizzled(u32 address) { return address ^ (address >> 3 & 0x30); }
+
+struct Barrier {
+  int bytes;
+  unsigned char arrivals, missing, parity;
+
+  void initialise(int count) { bytes = parity = 0, arrivals = missing = count; }
+  void arrive() { --missing, end_phase_if_complete(); }
+  void arrive_and_expect(int more) { bytes += more, arrive(); }
+  void deliver(int count) { bytes -= count, end_phase_if_complete(); }
+
+  void wait_for_end_of(u32 phase) {
+    model::wait_until([&] { return parity != phase; });
+  }
+
+  void end_phase_if_complete() {
+    if (missing == 0 && bytes == 0) missing = arrivals, parity ^= 1;
+    ++model::events;
+  }
+};
+static_assert(sizeof(Barrier) == 8);
+
+inline void publish_shared_writes() {}
+inline void wait_for_earlier_kernels() {}
+inline void let_next_kernel_start() {}
+inline void prefetch_line(const void*) {}
+template <int>
+void lower_registers_to() {}
+template <int>
+void raise_registers_to() {}
+
+struct alignas(64) TensorMap {
+  const char* start;
+  u64 sizes[5], strides[5];
+  u32 box[5];
+};
+
+inline void copy_box(void* target, const TensorMap& map, const int (&corner)[5], Barrier& arrived) {
+  model::require(shared_address(target) % 512 == 0 && corner[0] % 16 == 0, "a misaligned copy");
+  const u32 bytes = map.box[0] * map.box[1] * map.box[2] * map.box[3] * map.box[4];
+  for (u32 byte = 0; byte < bytes; ++byte) {
+    u64 offset = 0;
+    bool inside = true;
+    for (u32 axis = 0, rest = byte; axis < 5; rest /= map.box[axis++]) {
+      const u64 index = corner[axis] + rest % map.box[axis];
+      inside &= index < map.sizes[axis];
+      offset += index * map.strides[axis];
+    }
+    memory[swizzled(shared_address(target) + byte)] = inside ? map.start[offset] : 0;
+  }
+  arrived.deliver(bytes);
+}
+
+inline uint4 load_ahead(const void* pointer) { return *static_cast<const uint4*>(pointer); }
+
+inline float not_a_number() { return NAN; }
+
+// A float of `kMantissa` bits and this bias, whose sign is bit kSign.
+template <int kSign, int kMantissa, int kBias>
+float decoded(u32 bits) {
+  const u32 size = bits & ((1 << kSign) - 1), exponent = size >> kMantissa;
+  const u32 mantissa = size % (1 << kMantissa) + (exponent ? 1 << kMantissa : 0);
+  const float x = ldexpf(mantissa, (exponent ? exponent : 1) - kBias - kMantissa);
+  return bits >> kSign & 1 ? -x : x;
+}
+
+// To the nearest, and to the even one of two. A larger value gives `most`.
+template <int kSign, int kMantissa, int kBias>
+u32 encoded(float x, u32 most) {
+  if (isnan(x)) return (1 << kSign) - 1;
+  const float size = fminf(fabsf(x), 1e9f);
+  const int exponent = ilogbf(fmaxf(size, ldexpf(1, 1 - kBias)));
+  const u32 bits =
+      ((exponent + kBias - 1) << kMantissa) + lrintf(ldexpf(size, kMantissa - exponent));
+  return min(bits, most) | (x < 0) << kSign;
+}
+
+inline float from_half(Half bits) {
+  const u32 size = bits & 0x7FFF;
+  return size > 0x7C00 ? NAN : decoded<15, 10, 15>(bits) * (size == 0x7C00 ? INFINITY : 1);
+}
+inline float from_e4m3(u32 bits) { return (bits & 0x7F) == 0x7F ? NAN : decoded<7, 3, 7>(bits); }
+
+inline float2 to_floats(HalfPair pair) { return {from_half(pair), from_half(pair >> 16)}; }
+inline HalfPair to_halves(float low, float high) {
+  return encoded<15, 10, 15>(low, 0x7C00) | encoded<15, 10, 15>(high, 0x7C00) << 16;
+}
+inline u32 to_e4m3(float low, float high) {
+  return encoded<7, 3, 7>(low, 0x7E) | encoded<7, 3, 7>(high, 0x7E) << 8;
+}
+
+enum class Swizzle : u64 { kNone = 0, k64Bytes = 2 };
+inline u64 matrix_descriptor(const void* start, u32 along, u32 across, Swizzle swizzle) {
+  return shared_address(start) >> 4 | u64(along >> 4) << 16 | u64(across >> 4) << 32 |
+         u64(swizzle) << 62;
+}
 
 namespace model {
 
-using Row = std::array<_Float16, 8>;
+constexpr int kDepth = kFp8 ? 32 : 16;
+inline float operand_values[1 << 16];  // by their bits
 
-inline void require(bool holds, const char* fault) {
-  if (!holds) std::fprintf(stderr, "PTX model: %s\n", fault), std::_Exit(3);
-}
-
-struct Warp {
-  pthread_barrier_t barrier;
-  struct Lane {
-    const char* row;
-    std::uint32_t a[4], b[2];
-  } lanes[2][32];
-};
-
-struct Block {
-  int index;
-  char* shared;
-  char* async_view;  // what wgmma sees: the writes that a proxy fence has published
-  pthread_barrier_t barrier;
-  Warp warps[8];
-};
-
-struct Copy {
-  char* target;
-  const void* source;
-};
-struct Operand {
-  std::uint32_t address;
-  Row values;
-};
-struct Multiplication {
-  float* sums;
-  Operand a[2][2], b[64][2];
-};
-
-struct Thread {
-  Block* block;
-  int index, turn = 0;
-  bool fenced = false;
-  std::vector<std::uint32_t> unpublished;
-  std::deque<std::vector<Copy>> copies{1};  // the last group is the open one
-  std::deque<std::vector<Multiplication>> products{1};
-};
-
-inline thread_local Thread self;
-
-// Each lane offers something, and sees what all have offered.
-inline const Warp::Lane* exchange(Warp::Lane mine) {
-  Warp& warp = self.block->warps[self.index / 32];
-  Warp::Lane* const lanes = warp.lanes[self.turn ^= 1];
-  lanes[self.index % 32] = mine;
-  pthread_barrier_wait(&warp.barrier);
-  return lanes;
-}
-
-// Rows come in core matrices of 8 x 16 bytes. K-major and unswizzled, "stride" steps from one to
-// the next along the rows, and "leading" along K.
-inline Operand read_operand(std::uint64_t descriptor, int row, int k_half) {
-  require((descriptor & ~0x00003FFF3FFF3FFFull) == 0, "a descriptor sets swizzle or reserved bits");
-  const auto field = [&](int bit) { return std::uint32_t(descriptor >> bit & 0x3FFF) << 4; };
-  Operand operand = {field(0) + row / 8 * field(32) + row % 8 * 16 + k_half * field(16), {}};
-  std::memcpy(&operand.values, self.block->async_view + operand.address, 16);
-  return operand;
-}
-
-inline float dot(const Operand (&a)[2], const Operand (&b)[2]) {
-  float sum = 0;
-  for (int half = 0; half < 2; ++half) {
-    const Row x = a[half].values, y = b[half].values;
-    for (int k = 0; k < 8; ++k) sum += float(x[k]) * float(y[k]);
+inline void read_row(u64 descriptor, int row, float (&values)[kDepth]) {
+  const u32 start = (descriptor & 0x3FFF) * 16, along = (descriptor >> 16 & 0x3FFF) * 16;
+  const u32 eight_rows = start + row / 8 * (descriptor >> 32 & 0x3FFF) * 16;
+  for (int i = 0; i < kDepth; ++i) {
+    const u32 byte = i * 32 / kDepth;
+    const u32 at = descriptor >> 62 ? swizzled(eight_rows + row % 8 * 64 + byte)
+                                    : eight_rows + row % 8 * 16 + byte / 16 * along + byte % 16;
+    values[i] = operand_values[kFp8 ? memory[at] & 0xFF : reinterpret_cast<Half&>(memory[at])];
   }
-  return sum;
 }
 
-template <int kRows>
-void require_unchanged(const Operand (&operands)[kRows][2]) {
-  for (const auto& row : operands)
-    for (const Operand& operand : row)
-      require(!std::memcmp(&operand.values, self.block->shared + operand.address, 16),
-              "wgmma's operand was unpublished, or changed while in use");
-}
+struct Product {
+  float* sums;
+  int count, adds, group;
+  u64 a, b;
+
+  // A warp has 16 rows. A thread has two of them, 8 apart, at two columns of every 8.
+  void run() const {
+    const int thread = threadIdx.x % 128;
+    float rows[2][kDepth], column[kDepth];
+    for (int i = 0; i < 2; ++i) read_row(a, thread / 32 * 16 + thread % 32 / 4 + 8 * i, rows[i]);
+    for (int i = 0; i < count; ++i) {
+      read_row(b, i / 4 * 8 + thread % 4 * 2 + i % 2, column);
+      float sum = adds ? sums[i] : 0;
+      for (int k = 0; k < kDepth; ++k) sum += rows[i / 2 % 2][k] * column[k];
+      sums[i] = sum;
+    }
+  }
+};
+
+struct Queue {
+  Product products[64];
+  int first, end, groups;
+};
+inline Queue queues[kMostThreads];
 
 }  // namespace model
 
-namespace ncsn {
+inline void wgmma_begin() { __syncwarp(); }
+inline void wgmma_commit() { ++model::queues[threadIdx.x].groups; }
 
-inline int thread_index() { return model::self.index; }
-inline int block_index() { return model::self.block->index; }
-inline void block_barrier() { pthread_barrier_wait(&model::self.block->barrier); }
-inline char* shared_memory() { return model::self.block->shared; }
-inline std::uint32_t shared_address(const void* pointer) {
-  return static_cast<const char*>(pointer) - shared_memory();
-}
-inline float fast_exp(float x) { return std::exp(x); }
-inline float fast_divide(float x, float y) { return x / y; }
-inline void pin_register(float&) {}
-
-inline float2 unpack_halves(std::uint32_t bits) {
-  const auto pair = std::bit_cast<std::array<_Float16, 2>>(bits);
-  return {float(pair[0]), float(pair[1])};
-}
-
-inline std::uint32_t pack_halves(float low, float high) {
-  return std::bit_cast<std::uint32_t>(std::array{_Float16(low), _Float16(high)});
-}
-
-inline void store_shared(char* target, uint4 value) {
-  *reinterpret_cast<uint4*>(target) = value;
-  model::self.unpublished.push_back(shared_address(target));
-}
-
-inline void copy_async(char* target, const void* source) {
-  *reinterpret_cast<uint4*>(target) = {~0u, ~0u, ~0u, ~0u};
-  model::self.copies.back().push_back({target, source});
-}
-
-inline void commit_copies() { model::self.copies.emplace_back(); }
-
-template <int kPending>
-void wait_for_copies() {
-  for (auto& groups = model::self.copies; groups.size() > kPending + 1; groups.pop_front())
-    for (const model::Copy& copy : groups.front())
-      store_shared(copy.target, *static_cast<const uint4*>(copy.source));
-}
-
-inline void async_proxy_fence() {
-  for (const std::uint32_t address : model::self.unpublished)
-    std::memcpy(model::self.block->async_view + address, shared_memory() + address, 16);
-  model::self.unpublished.clear();
-}
-
-// Lane l gets elements 2 (l % 4) and the next of row l / 4 of each matrix.
-inline void load_matrices(std::uint32_t (&out)[4], const char* row) {
-  model::require(shared_address(row) % 16 == 0, "ldmatrix needs rows aligned to 16 bytes");
-  const int lane = thread_index() % 32;
-  const auto* const lanes = model::exchange({row, {}, {}});
-  for (int matrix = 0; matrix < 4; ++matrix)
-    std::memcpy(&out[matrix], lanes[matrix * 8 + lane / 4].row + lane % 4 * 4, 4);
-}
-
-// With g = lane / 4 and t = lane % 4: a[i] is row g + 8 (i % 2) at k = 2t + 8 (i / 2); b[i] is
-// column g at k = 2t + 8i; d[i] is row g + 8 (i / 2), column 2t + i % 2.
-inline void mma_m16n8k16(float (&d)[4], const std::uint32_t (&a)[4], std::uint32_t b0,
-                         std::uint32_t b1) {
-  const int g = thread_index() % 32 / 4, t = thread_index() % 4;
-  const auto* const lanes = model::exchange({nullptr, {a[0], a[1], a[2], a[3]}, {b0, b1}});
-  for (int i = 0; i < 4; ++i)
-    for (int k = 0; k < 16; k += 2) {
-      const float2 x = unpack_halves(lanes[4 * g + k % 8 / 2].a[i / 2 + k / 8 * 2]);
-      const float2 y = unpack_halves(lanes[4 * (2 * t + i % 2) + k % 8 / 2].b[k / 8]);
-      d[i] += x.x * y.x + x.y * y.y;
-    }
-}
-
-inline void wgmma_fence() { model::self.fenced = true; }
-inline void wgmma_commit() { model::self.products.emplace_back(); }
-
-// Warp w of the group has rows 16w + g and 8 further; d[4j + i] is as for mma, 8j columns on.
-inline void wgmma_m64n256k16(float (&d)[128], std::uint64_t a, std::uint64_t b) {
-  model::require(model::self.fenced, "the first wgmma needs a wgmma.fence");
-  const int warp = thread_index() / 32 % 4, g = thread_index() % 32 / 4, t = thread_index() % 4;
-  model::Multiplication& product = model::self.products.back().emplace_back();
-  product.sums = d;
-  for (int half = 0; half < 2; ++half) {
-    for (int i = 0; i < 2; ++i)
-      product.a[i][half] = model::read_operand(a, 16 * warp + g + 8 * i, half);
-    for (int i = 0; i < 64; ++i)
-      product.b[i][half] = model::read_operand(b, i / 2 * 8 + 2 * t + i % 2, half);
-  }
-}
-
-template <int kPending>
+template <int kStillRunning>
 void wgmma_wait() {
-  for (auto& groups = model::self.products; groups.size() > kPending + 1; groups.pop_front())
-    for (const model::Multiplication& product : groups.front()) {
-      model::require_unchanged(product.a);
-      model::require_unchanged(product.b);
-      for (int i = 0; i < 128; ++i)
-        product.sums[i] += model::dot(product.a[i / 2 % 2], product.b[i / 4 * 2 + i % 2]);
-    }
+  __syncwarp();
+  auto& [products, first, end, groups] = model::queues[threadIdx.x];
+  for (; first < end && products[first % 64].group < groups - kStillRunning; ++first) {
+    products[first % 64].run();
+  }
+  __syncwarp();
 }
 
-}  // namespace ncsn
+template <int kCount>
+void wgmma(float (&sums)[kCount], u64 a, u64 b, int adds) {
+  auto& [products, first, end, groups] = model::queues[threadIdx.x];
+  products[end++ % 64] = {sums, kCount, adds, groups, a, b};
+}
+
+template <int kCount>
+void pin(float (&)[kCount]) {}

@@ -89,7 +89,7 @@ def check(card):
                     run_all(launches)
                     if candidate != CUDNN:
                         hot = network == CIFAR and precision != "fp32"
-                        code = MachineCode(kernels[start])
+                        code = MachineCode(kernels[start].asm["cubin"])
                         is_1x1 = bound.convolution.weight.shape[1] == 1
                         check_main_loop(code, card, candidate, hot, precision, is_1x1)
         for network in (UNET, CIFAR, Architecture(3, 128)):

@@ -25,7 +25,7 @@ def check(name):
     for kernel in distinct:
         assert kernel.metadata.shared <= CARD.shared_bytes, kernel.name
         assert kernel.name != "conv_kernel" or "mma" in kernel.asm["ptx"]
-    spills = max(MachineCode(kernel).spilled_bytes for kernel in distinct)
+    spills = max(MachineCode(kernel.asm["cubin"]).spilled_bytes for kernel in distinct)
     counts = f"{len(plan.convs)} convolutions, {len(kernels)} launches, {len(distinct)} kernels"
     print(f"{name}: {counts}, at most {spills} bytes of spills", flush=True)
 

@@ -45,13 +45,13 @@ def compiling_for(card):
         yield kernels
 
 
-def meta_binding(plan, precision="fp16"):
+def meta_binding(plan, precision="fp16", kind=TritonBackend):
     """The binding of the plan's whole batch, with no memory behind it."""
     device = torch.device("meta")
-    backend = TritonBackend(device, precision)
+    backend = kind(device, precision)
     operands = Operands.around(plan, *backend.load(plan), device, exports_float32=False)
     buffers = Buffers(plan, plan.images, backend.dtype, device)
-    return Binding(operands, buffers, slice(0, plan.images))
+    return Binding(operands, buffers, slice(0, plan.images), backend.on_cuda_kernel(plan))
 
 
 def all_launches(binding, card, choose):
@@ -63,14 +63,13 @@ def bound_layer(binding, name):
 
 
 class MachineCode:
-    def __init__(self, kernel):
+    def __init__(self, cubin):
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(kernel.asm["cubin"])
+            file.write(cubin)
             file.flush()
             dump = partial(subprocess.check_output, text=True, stderr=subprocess.DEVNULL)
             tool = triton.knobs.nvidia.cuobjdump.path
             usage, sass = dump([tool, "-res-usage", file.name]), dump([tool, "-sass", file.name])
-        self.shared_bytes = kernel.metadata.shared
         self.registers = int(re.search(r"REG:(\d+)", usage)[1])
         self.spilled_bytes = int(re.search(r"STACK:(\d+)", usage)[1])
         found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)

@@ -138,10 +138,10 @@ def force(monkeypatch, candidate):
     monkeypatch.setattr(backend, "tune", lambda *_: lambda bound, card: suited(candidate, bound))
 
 
-def trials(plan, precision, names=None):
-    engine = backend.TritonBackend(DEVICE, precision)
+def trials(plan, precision, names=None, kind=backend.TritonBackend):
+    engine = kind(DEVICE, precision)
     operands = Operands.around(plan, *engine.load(plan), DEVICE, exports_float32=False)
     buffers = binding.Buffers(plan, plan.images, engine.dtype, DEVICE)
-    whole = binding.Binding(operands, buffers, slice(0, plan.images))
+    whole = binding.Binding(operands, buffers, slice(0, plan.images), engine.on_cuda_kernel(plan))
     chosen = [conv for conv in plan.convs if names is None or conv.name in names]
     return {conv.name: Trial(whole.bound_conv(conv), CARD) for conv in chosen}

@@ -1,8 +1,7 @@
 """Points torch, Triton and our driver calls at the pretend cards, for the rest of the process."""
 
 import threading
-from contextlib import contextmanager, suppress
-from importlib import import_module
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
@@ -11,6 +10,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from ncsn_fast.backends.gpu import driver
 from ncsn_fast.recording.recorder import Recorder
+from ncsn_kernels import fused_conv
 from tests.stand_in import kernels, streams
 from tests.stand_in.streams import Cards, current
 from tests.stand_in.tensors import DeviceArguments, DeviceOperations, Generator
@@ -38,8 +38,7 @@ def install():
     libcuda = streams.Driver()
     driver.library = lambda: libcuda
     InterpretedFunction.run = kernels.run
-    with suppress(ImportError):  # it is built only where nvcc is found
-        import_module("ncsn_kernels.fused_conv").fused_conv = kernels.fused_conv
+    fused_conv.fused_conv = kernels.fused_conv
     torch.Generator = Generator
     threading.Thread._bootstrap_inner = modes()(threading.Thread._bootstrap_inner)
 

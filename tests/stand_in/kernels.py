@@ -13,6 +13,7 @@ from ncsn_fast.compiler.operations import INSTANCE_EPSILON
 from ncsn_fast.models.blocks import make_activation
 from ncsn_fast.recording.fir import upfirdn2d
 from ncsn_kernels import epilogue
+from ncsn_kernels.launch import deferred_compilations
 from tests.stand_in.streams import current, current_stream
 from tests.stand_in.tensors import card_of, tensors_in, unobserved
 
@@ -124,11 +125,12 @@ def langevin_kernel(x, output, known, row, indices, seed, **_):
     TorchBackend.langevin(ChainState(x, row, seed, indices, known), output)
 
 
-def affine_kernel(target, statistics, table, labels, **_):
-    count, mean, squares = statistics[:, 0].unbind(1)
-    scale = table[labels, 0] * (squares / count + INSTANCE_EPSILON).rsqrt()
-    at_mean = normalise(mean[..., None, None], table[labels], mean.shape[1], INSTANCE_EPSILON)
-    target.copy_(torch.stack([scale, at_mean.flatten(1) - scale * mean], 1))
+def affine_kernel(target, statistics, table, labels, REAL_CHANNELS, **_):
+    count, mean, squares = statistics[:, 0, :, :REAL_CHANNELS].unbind(1)
+    scale = table[labels, 0, :REAL_CHANNELS] * (squares / count + INSTANCE_EPSILON).rsqrt()
+    at_mean = normalise(mean[..., None, None], table[labels], REAL_CHANNELS, INSTANCE_EPSILON)
+    rows = torch.stack([scale, at_mean.flatten(1) - scale * mean], 1)
+    target.copy_(pad_to(rows, target.shape[2]))
 
 
 def group_affine_kernel(
@@ -144,19 +146,23 @@ def group_affine_kernel(
     target[..., :channels] = torch.stack([scale, shift - scale * mean], 1).flatten(2)
 
 
-def fused_conv(convolution, finishing, affine, before, product):
+def fused_conv(layer, form):
     """Replaces the launcher of the CUDA kernel."""
+    (affine, before), convolution, finishing = layer
 
     def work():
         with unobserved():
-            x = convolution.source.float()
+            maps = convolution.source, convolution.appended
+            x = torch.cat([part.float() for part in maps if part is not None], 3)
             x = x if affine is None else x * affine[:, None, None, 0] + affine[:, None, None, 1]
             x = make_activation(before)(x) if before else x
+            x = round_inputs(x) if form.fp8 else x.half()
             tile = epilogue.Tile(1, 1, 1, 1)
             arguments = convolution.arguments(tile, False) | finishing.arguments(tile)
-            conv_kernel(**arguments | {"source": x, "table": None})
+            conv_kernel(**arguments | {"source": x, "appended": None, "table": None})
 
-    current_stream().submit(work, product)
+    if deferred_compilations() is None:
+        current_stream().submit(work, f"fused_conv {form}")
 
 
 def hash_kernel(blocks, multipliers, target, WORD_BYTES, **_):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ncsn_fast.backends.gpu.bound_conv import BoundConv, NextPrologue, OwnPrologue
+from ncsn_fast.backends.gpu.bound_conv import BoundConv, NextPrologue
 from ncsn_fast.backends.gpu.candidates import CUDNN, Candidate, Card
 from ncsn_fast.backends.gpu.launches import attend, launches_for, sum_launches
 from ncsn_fast.backends.program import Action, Operands
@@ -29,6 +29,7 @@ from ncsn_kernels.affine import affine, group_affine
 from ncsn_kernels.conv import Convolution
 from ncsn_kernels.epilogue import Epilogue
 from ncsn_kernels.fir import fir
+from ncsn_kernels.fused_form import OwnPrologue
 from ncsn_kernels.ingest import ingest
 from ncsn_kernels.pool import pool
 from ncsn_kernels.prologue import Norm, prologue
@@ -87,7 +88,9 @@ class Binding:
         scratch = cycle(buffers.scratch)
         for conv in filter(self._needs_scratch, plan.convs):
             shape = torch.Size([images, *conv.source[2:], padded(conv.source.channels)])
-            flat = next(scratch).view(operands.layers[conv].weight.dtype)
+            flat = next(scratch)
+            if conv not in on_cuda_kernel:  # which rounds to fp8 for itself
+                flat = flat.view(operands.layers[conv].weight.dtype)
             self.prepared[conv] = flat[: shape.numel()].view(shape)
         self.next_readers = self._next_readers()
         self.affines = {
@@ -105,7 +108,7 @@ class Binding:
 
     def _needs_scratch(self, conv: Conv) -> bool:
         if conv in self.on_cuda_kernel:
-            return bool(conv.pool) or len(conv.sources) > 1
+            return bool(conv.pool)
         return conv.has_prologue or (len(conv.sources) > 1 and (conv.kernel > 1 or conv.halve))
 
     def _next_readers(self) -> dict[Conv, Conv]:

@@ -11,15 +11,8 @@ from ncsn_fast.backends.interface import pad_to, round_up
 from ncsn_fast.compiler.operations import CHANNEL_MULTIPLE, Conv, padded
 from ncsn_kernels.conv import Convolution
 from ncsn_kernels.epilogue import Epilogue
+from ncsn_kernels.fused_form import FusedConv, OwnPrologue
 from ncsn_kernels.prologue import Norm
-
-
-@dataclass(frozen=True)
-class OwnPrologue:
-    """What the CUDA kernel does to its source as it loads it."""
-
-    affine: Tensor | None  # float32 [N, 2, C]: scales and shifts
-    activation: str | None
 
 
 @dataclass(frozen=True)
@@ -40,6 +33,11 @@ class BoundConv:
     epilogue: Epilogue  # the candidate adds `activated` and `statistics`
     next_prologue: NextPrologue | None
     own_prologue: OwnPrologue | None = None  # only for a layer that runs on the CUDA kernel
+
+    @property
+    def fused(self) -> FusedConv:
+        assert self.own_prologue
+        return FusedConv(self.own_prologue, self.convolution, self.epilogue)
 
     @property
     def suits_tma(self) -> bool:

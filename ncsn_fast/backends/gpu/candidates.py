@@ -49,9 +49,7 @@ class Candidate(NamedTuple):
     tma: bool = False
 
     def __str__(self) -> str:
-        if self.design == "cuda":
-            return self.design
-        loads = "" if self.design == "cudnn" else " tma" if self.tma else " pointers"
+        loads = "" if self.design in ("cudnn", "cuda") else " tma" if self.tma else " pointers"
         return f"{self.design} {self.channels}x{self.pixels}{loads}"
 
     def tile_for(self, target: Tensor) -> Tile:
@@ -85,13 +83,16 @@ SMALL = Candidate("tiles", 64, 64, 4)
 TINY = Candidate("tiles", 64, 32, 4)
 WHOLE_IMAGE = Candidate("whole image", 128, 256, 8)
 CUDNN = Candidate("cudnn", 64, 128, 8)
-CUDA = Candidate("cuda", 128, 256, 8)
+CUDA_TILES = [
+    Candidate("cuda", channels, pixels, warps=12)
+    for channels, pixels in [(128, 256), (128, 128), (128, 64), (64, 64), (64, 32)]
+]
 
 
 def candidates_for(bound: BoundConv, card: Card) -> list[Candidate]:
     """The likeliest first. Each costs a compilation, so those that cannot win are left out."""
-    if bound.own_prologue:  # opt-in until it has passed the GPU check on real hardware
-        return [CUDA]
+    if bound.own_prologue:
+        return _cuda_candidates(bound, card)
     target, next_prologue = bound.epilogue.target, bound.next_prologue
     in_fp32 = bound.convolution.source.dtype == torch.float32
 
@@ -117,3 +118,12 @@ def candidates_for(bound: BoundConv, card: Card) -> list[Candidate]:
         chosen.append(CUDNN)
     distinct = {(c.design, c.tile(bound, card)): c for c in reversed(chosen)}
     return [candidate for candidate in dict.fromkeys(chosen) if candidate in distinct.values()]
+
+
+def _cuda_candidates(bound: BoundConv, card: Card) -> list[Candidate]:
+    """The largest tile that keeps half the card busy, and the next unless that one fills it."""
+    forms = {bound.fused.form(c.channels, c.pixels): c for c in reversed(CUDA_TILES)}
+    images = len(bound.epilogue.target)
+    fills = {c: form.jobs(images) / card.multiprocessors for form, c in reversed(forms.items())}
+    chosen = [candidate for candidate, fill in fills.items() if fill >= 0.4] or list(fills)[-2:]
+    return chosen[: 1 if fills[chosen[0]] >= 3 else 2]

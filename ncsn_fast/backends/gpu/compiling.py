@@ -1,4 +1,4 @@
-"""Compiles Triton kernels into Triton's disk cache before their first launch, on all cores."""
+"""Compiles kernels into Triton's disk cache before their first launch, on all cores."""
 
 import os
 import warnings
@@ -34,9 +34,9 @@ class _Collector(triton.AsyncCompileMode):
 
 def needed_compilations(launches: list[Action]) -> list[Compilation]:
     """One for each distinct kernel that this process has not loaded yet."""
-    with _Collector() as collector, compiling_only():
+    with _Collector() as collector, compiling_only() as cuda_compilations:
         run_all(launches)
-    return list(collector.compilations.values())
+    return [*cuda_compilations.values(), *collector.compilations.values()]
 
 
 def compile_in_parallel(compilations: list[Compilation]) -> None:
@@ -50,5 +50,5 @@ def compile_in_parallel(compilations: list[Compilation]) -> None:
         for future in setup_bar("compiling kernels", as_completed(futures), len(futures)):
             with suppress(Exception):
                 # Triton 3.6 also builds a C launcher for each signature, and caches it.
-                kernel = future.result()
-                triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+                if not isinstance(kernel := future.result(), bytes):
+                    triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)

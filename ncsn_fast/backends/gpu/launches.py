@@ -1,6 +1,5 @@
 """The launches that run a layer by one candidate, up to the next layer's input."""
 
-import os
 from dataclasses import replace
 from functools import partial
 
@@ -21,7 +20,7 @@ Launches = tuple[list[Action], Tensor | None]  # and the target's statistics, fo
 
 def launches_for(bound: BoundConv, candidate: Candidate, card: Card) -> Launches:
     if candidate.design == "cuda":
-        return _cuda_launches(bound, card)
+        return _cuda_launches(bound, candidate)
     epilogue, next_prologue, tile = bound.epilogue, bound.next_prologue, candidate.tile(bound, card)
     target, tiles = epilogue.target, tile.count(epilogue.target)
     statistics = new_statistics(target, tiles) if bound.conv.emits_statistics else None
@@ -82,18 +81,14 @@ def attend(sources: list[Tensor], target: Tensor, heads: int, scale: float) -> N
     target.permute(0, 3, 1, 2).copy_(attention(queries, keys, values, heads, scale))
 
 
-def _cuda_launches(bound: BoundConv, card: Card) -> Launches:
-    """NCSN_FAST_PRODUCT=mma lets a Hopper card check the other cards' inner product."""
-    from ncsn_kernels import fused_conv  # which exists only where nvcc was found
+def _cuda_launches(bound: BoundConv, candidate: Candidate) -> Launches:
+    from ncsn_kernels.fused_conv import fused_conv  # it needs what only CUDA builds of torch bring
 
-    product = os.environ.get("NCSN_FAST_PRODUCT") or ("wgmma" if card.capability == 90 else "mma")
-    target, own = bound.epilogue.target, bound.own_prologue
-    assert own
-    gathers = bound.conv.emits_statistics
-    statistics = new_statistics(target, fused_conv.tile_count(target)) if gathers else None
-    arguments = bound.convolution, replace(bound.epilogue, statistics=statistics)
-    launch = partial(fused_conv.fused_conv, *arguments, own.affine, own.activation, product)
-    return with_merge(launch, statistics, target)
+    layer, target = bound.fused, bound.epilogue.target
+    form = layer.form(candidate.channels, candidate.pixels)
+    statistics = new_statistics(target, form.tiles) if bound.conv.emits_statistics else None
+    layer = layer._replace(epilogue=replace(layer.epilogue, statistics=statistics))
+    return with_merge(partial(fused_conv, layer, form), statistics, target)
 
 
 def _with_cudnn(convolution: Convolution, epilogue: Epilogue, tile: Tile) -> None:

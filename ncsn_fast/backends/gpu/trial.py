@@ -28,7 +28,7 @@ class Trial:
 
     def __init__(self, like: BoundConv, card: Card) -> None:
         self.card, conv, source = card, like.conv, like.convolution.source
-        self.dtype, self.device = source.dtype, source.device
+        self.dtype, self.device = like.convolution.weight.dtype, source.device
         self.generator = torch.Generator(self.device).manual_seed(0)
         self.checked = sorted({0, len(source) // 2, len(source) - 1})
         outputs, target = conv.target.channels, torch.empty_like(like.epilogue.target)
@@ -66,7 +66,8 @@ class Trial:
         }
         x = torch.cat([self._planes(filled[name], count) for name, count in maps.items()], 1)
         if own and own.affine is not None:
-            own = replace(own, affine=(affine := self._normal(*own.affine.shape)))
+            affine = self._normal(*own.affine.shape[:2], x.shape[1])
+            own = own._replace(affine=pad_to(affine, own.affine.shape[2]))
             scale, shift = affine[self.checked, ..., None, None].unbind(1)
             x = x * scale + shift
         self.bound = replace(

@@ -29,11 +29,13 @@ _winners: dict[Path, str] = {}  # the cache's entries that this process has read
 
 def describe(bound: BoundConv) -> str:
     """All that decides which candidate wins at a layer, but the batch size."""
-    conv, next_prologue = bound.conv, bound.next_prologue
+    conv, own, next_prologue = bound.conv, bound.own_prologue, bound.next_prologue
     parts = {
         f"{conv.source.channels}x{conv.source.height}x{conv.source.width}": True,
         f"to {conv.target.channels}, {conv.kernel}x{conv.kernel}": True,
         f"dilation {conv.dilation}": conv.dilation > 1,
+        "own norm": own and own.affine is not None,
+        f"own {conv.before}": own and own.activation,
         "fp8": bound.convolution.scales is not None,
         "circular": conv.circular,
         "halved": conv.halve,
@@ -42,6 +44,7 @@ def describe(bound: BoundConv) -> str:
         "in two maps": bound.convolution.appended is not None,
         "activated": conv.after,
         "statistics": conv.emits_statistics,
+        "into fp32": bound.epilogue.target.dtype == torch.float32,
         "unstored": not bound.epilogue.stores,
         "then norm": next_prologue and next_prologue.norm,
         f"then {bound.epilogue.activation}": next_prologue and next_prologue.activates,
@@ -139,5 +142,6 @@ def cache_folder() -> Path:
 @cache
 def _software() -> str:
     folders = Path(ncsn_kernels.__file__).parent, Path(__file__).parent
-    code = b"".join(path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py")))
+    paths = [path for folder in folders for path in (*folder.glob("*.py"), *folder.glob("cuda/*"))]
+    code = b"".join(path.read_bytes() for path in sorted(paths))
     return f"{torch.__version__} {triton.__version__} {hashlib.sha256(code).hexdigest()}"

@@ -1,0 +1,159 @@
+"""All that the CUDA kernel is compiled for: a layer's sizes and formats, and its tile."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from ncsn_kernels.conv import Convolution
+from ncsn_kernels.epilogue import Epilogue
+from ncsn_kernels.rounding import LARGEST_E4M3
+
+SHARED_BYTES = 227 * 1024
+TEAM_FILTERS = 64
+STRIP_COLUMNS = 8
+STAGE_BYTES = 64
+MOST_HALO_PIXELS = 1152  # two such halos and the weights fill the shared memory
+
+
+class Strips(NamedTuple):
+    """A tile of pixels: `across` strips side by side, each 8 columns wide."""
+
+    across: int
+    rows: int
+
+    @property
+    def pixels(self) -> int:
+        return self.across * self.rows * STRIP_COLUMNS
+
+    def tiles(self, height: int, width: int) -> int:
+        return cdiv(height, self.rows) * cdiv(width, self.across * STRIP_COLUMNS)
+
+    def halo_pixels(self, margin: int) -> int:
+        """`margin` is how many more rows and columns the taps read than a strip has."""
+        return self.across * (self.rows + margin) * (STRIP_COLUMNS + margin)
+
+    @staticmethod
+    @cache
+    def covering(height: int, width: int, margin: int, most_pixels: int) -> "Strips":
+        """Those that cover a map in the fewest tiles, then with the least waste and halo."""
+        most = most_pixels // STRIP_COLUMNS
+        shapes = (Strips(n, rows) for n in range(1, most + 1) for rows in range(1, most // n + 1))
+        return min(
+            (strips for strips in shapes if strips.halo_pixels(margin) <= MOST_HALO_PIXELS),
+            key=lambda s: (s.tiles(height, width), s.pixels, s.halo_pixels(margin)),
+        )
+
+
+class Form(NamedTuple):
+    height: int
+    width: int
+    source_height: int
+    source_width: int
+    first_inputs: int
+    appended_inputs: int
+    weight_inputs: int
+    outputs: int
+    kernel: int
+    dilation: int
+    circular: bool
+    fp8: bool
+    float_target: bool
+    before: str
+    after: str
+    teams: int
+    strips: Strips
+
+    @property
+    def tiles(self) -> int:
+        return self.strips.tiles(self.height, self.width)
+
+    def jobs(self, images: int) -> int:
+        return images * self.tiles * cdiv(self.outputs, self.teams * TEAM_FILTERS)
+
+    def header(self) -> str:
+        """The text of form.cuh."""
+        constants = {
+            "int kHeight": self.height,
+            "int kWidth": self.width,
+            "int kSourceHeight": self.source_height,
+            "int kSourceWidth": self.source_width,
+            "int kWeightInputs": self.weight_inputs,
+            "int kFirstInputs": self.first_inputs,
+            "int kAppendedInputs": self.appended_inputs,
+            "int kOutputs": self.outputs,
+            "int kKernel": self.kernel,
+            "int kDilation": self.dilation,
+            "int kTeams": self.teams,
+            "int kStrips": self.strips.across,
+            "int kRows": self.strips.rows,
+            "int kSharedBytes": SHARED_BYTES,
+            "bool kCircular": int(self.circular),
+            "bool kFp8": int(self.fp8),
+            "float kLargestE4m3": LARGEST_E4M3.value,
+        }
+        macros = {"BEFORE": self.before, "AFTER": self.after, **self._wgmma()}
+        return "\n".join(
+            [
+                f"using Target = {'float' if self.float_target else 'unsigned short'};",
+                *(f"constexpr {name} = {value};" for name, value in constants.items()),
+                *(f"#define NCSN_{name} {text}" for name, text in macros.items()),
+            ]
+        )
+
+    def _wgmma(self) -> dict[str, str]:
+        """The instruction and its operands: a thread's sums, two descriptors and a predicate."""
+        count = self.strips.pixels // 2
+        sums = ", ".join(f"%{i}" for i in range(count))
+        operands, layouts = ("k32.f32.e4m3.e4m3", "") if self.fp8 else ("k16.f32.f16.f16", ", 0, 0")
+        instruction = (
+            f"{{ .reg .pred adds; setp.ne.b32 adds, %{count + 2}, 0; "
+            f"wgmma.mma_async.sync.aligned.m64n{self.strips.pixels}{operands} "
+            f"{{{sums}}}, %{count}, %{count + 1}, adds, 1, 1{layouts}; }}"
+        )
+        return {
+            "WGMMA": f'"{instruction}"',
+            "WGMMA_SUMS": ", ".join(f'"+f"(sums[{i}])' for i in range(count)),
+        }
+
+
+class OwnPrologue(NamedTuple):
+    """What the CUDA kernel does to its source as it loads it."""
+
+    affine: Tensor | None  # float32 [N, 2, C]: scales and shifts
+    activation: str | None
+
+
+class FusedConv(NamedTuple):
+    """A layer for the CUDA kernel. Its sources are fp16, also where its weights are fp8."""
+
+    prologue: OwnPrologue
+    convolution: Convolution
+    epilogue: Epilogue
+
+    def form(self, most_filters: int, most_pixels: int) -> Form:
+        convolution, (_, height, width, outputs) = self.convolution, self.epilogue.target.shape
+        _, kernel, _, weight_inputs = convolution.weight.shape
+        margin = convolution.dilation * (kernel // convolution.stride - 1)
+        return Form(
+            height,
+            width,
+            source_height=convolution.source.shape[1],
+            source_width=convolution.source.shape[2],
+            first_inputs=convolution.source.shape[3],
+            appended_inputs=0 if convolution.appended is None else convolution.appended.shape[3],
+            weight_inputs=weight_inputs,
+            outputs=outputs,
+            kernel=kernel,
+            dilation=convolution.dilation,
+            circular=convolution.circular,
+            fp8=convolution.scales is not None,
+            float_target=self.epilogue.target.dtype == torch.float32,
+            # Whether either activation applies is a run-time flag, so that layers share forms.
+            before=self.prologue.activation or self.epilogue.activation,
+            after=self.epilogue.activation,
+            teams=cdiv(min(outputs, most_filters), TEAM_FILTERS),
+            strips=Strips.covering(height, width, margin, most_pixels),
+        )
