@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := pyproject.toml setup.py $(wildcard csrc/*.h csrc/*/*)
-# TORCH=torch==2.13.0 pins the version. Triton comes with CUDA builds of torch.
-TORCH ?= torch>=2.11,<2.15
+# TORCH=torch==2.16.0 pins the version. Triton comes with CUDA builds of torch.
+TORCH ?= torch>=2.11,<2.17
 
 .PHONY: demo test test-all lint bench bench-all quality gpu-check
 

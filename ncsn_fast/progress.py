@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm.auto import tqdm
 
 SETUP_DELAY = 0.5  # seconds before a set-up bar appears, so that a warm start shows none
 
-Item = TypeVar("Item")
 
 _shows_setup = ContextVar[bool | None]("shows_setup", default=None)
 
@@ -18,7 +17,7 @@ def progress_bar(progress: bool | None, **options: Any) -> "tqdm[Any]":
     return tqdm(disable=None if progress is None else not progress, **options)
 
 
-def setup_bar(title: str, items: Iterable[Item], total: int | None = None) -> Iterable[Item]:
+def setup_bar[Item](title: str, items: Iterable[Item], total: int | None = None) -> Iterable[Item]:
     """Iterate with a bar for work that is done once, such as compiling."""
     return progress_bar(
         _shows_setup.get(), iterable=items, total=total, desc=title, leave=False, delay=SETUP_DELAY

@@ -39,6 +39,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection walks all of torch, Triton and diffusers
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU, or --stand-in")

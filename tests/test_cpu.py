@@ -90,7 +90,6 @@ def test_under_address_sanitizer(tmp_path):
     )
     flags = {
         "CXXFLAGS": "-O1 -fsanitize=address,alignment,bounds -fno-sanitize-recover=all",
-        "CUDACXX": "",
     }
     run(
         sys.executable,

@@ -15,7 +15,7 @@ import ncsn_fast
 from bench.official_style import copy_of
 from ncsn_fast.checkpoint.native import read_safetensors
 from ncsn_fast.checkpoint.published import RELEASES
-from ncsn_fast.checkpoint.torch_file import entries
+from ncsn_fast.checkpoint.torch_file import entries, read_torch_file
 from ncsn_fast.models.equivalence import read_architecture
 from ncsn_fast.models.settings import SamplingSettings
 from tests.goldens import DATA, arrays, error, golden
@@ -359,3 +359,19 @@ def test_a_second_export_updates_the_step_and_spares_edits(tmp_path):
     before = config.read_text()
     ncsn_fast.save(tiny(), tmp_path / "checkpoint_3.pth")
     assert config.read_text() == before
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_format_before_pytorch_1_6_is_read_whole_or_refused(seed, tmp_path):
+    torch.manual_seed(seed)
+    base, path = torch.randn(seed + 2, 6), tmp_path / "old.pth"
+    kinds = torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.bool, torch.complex64
+    stored = {str(kind): (9 * base).to(kind) for kind in kinds}
+    stored |= {"base": base, "view": base[1:, ::2].T, "empty": base.new_empty(0), "one": base.sum()}
+    torch.save(stored, path, _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(read_torch_file(path), stored, rtol=0, atol=0)
+    whole = path.read_bytes()
+    for length in (len(whole) - 1, *torch.randint(1, len(whole), (10,)).tolist()):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match="truncated"):
+            read_torch_file(path)

@@ -2,13 +2,16 @@
 
 import argparse
 import functools
+import importlib
 import os
 import random
+import sys
 import time
 import weakref
 from collections import namedtuple
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -527,3 +530,43 @@ def test_a_chain_uses_no_graph_that_holds_for_some_values_only():
     with pytest.warns(FallbackWarning, match="reads a value"):
         found = ncsn_fast.sample(module, 2, **options)
     assert torch.equal(found, ncsn_fast.sample(module.__call__, 2, **options))
+
+
+NEWEST_PYTHON = {
+    "a frozendict": """
+table = frozendict(gains=[1.0])
+def middle(module, h): return h * sum(table["gains"])
+def change(): table["gains"].append(1.0)
+""",
+    "a lazy import of a name": """
+lazy from gain_settings import gains
+def middle(module, h): return h * sum(gains)
+def change(): gains.append(1.0)
+""",
+    "a lazy import of a module": """
+lazy import gain_settings
+def middle(module, h): return h * sum(gain_settings.gains)
+def change(): gain_settings.gains = [2.0]
+""",
+}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="they are new in Python 3.15")
+@pytest.mark.parametrize("is_imported", [False, True])
+@pytest.mark.parametrize("feature", NEWEST_PYTHON)
+def test_a_change_is_seen_through_what_python_3_15_added(
+    feature, is_imported, x, tmp_path, monkeypatch
+):
+    (tmp_path / "gain_settings.py").write_text("gains = [1.0]")
+    (tmp_path / "fork.py").write_text(
+        "import gain_settings as _" * is_imported + NEWEST_PYTHON[feature]
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules):
+        fork = importlib.import_module("fork")
+        module = Small(fork.middle)
+        score = ncsn_fast.accelerate(module)
+        before = score(x)
+        fork.change()
+        assert error(score(x), module(x)) < TOLERANCE < error(before, module(x))
+        assert is_compiled(score)

@@ -55,13 +55,9 @@ def fused_conv(layer: FusedConv, form: Form) -> None:
         driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     )
     starts_early.value.programmaticStreamSerializationAllowed = 1
-    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+    blocks = min(form.jobs(images), torch.cuda.get_device_properties(device).multi_processor_count)
     launch = driver.CUlaunchConfig()
-    launch.gridDimX, launch.gridDimY, launch.gridDimZ = (
-        min(form.jobs(images), multiprocessors),
-        1,
-        1,
-    )
+    launch.gridDimX, launch.gridDimY, launch.gridDimZ = blocks, 1, 1
     launch.blockDimX, launch.blockDimY, launch.blockDimZ = THREADS, 1, 1
     launch.sharedMemBytes = SHARED_BYTES
     launch.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)

@@ -11,7 +11,8 @@ _deferred: ContextVar[Compilations | None] = ContextVar("deferred", default=None
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
-    kernel.run(*arguments, grid=grid, warmup=_deferred.get() is not None, **named)
+    only_compiles = _deferred.get() is not None
+    kernel.run(*arguments, grid=grid, warmup=only_compiles, enable_fp_fusion=True, **named)
 
 
 def deferred_compilations() -> Compilations | None:

@@ -53,10 +53,12 @@ def pool_kernel(
     for step in range(STRIP_ROWS + 2 * REACH):
         row = top + step - REACH
         line = source + base + row * width * CHANNELS
+        # As a block, since Triton 3.9's interpreter cannot put a scalar's comparison into a mask.
+        rows = tl.full([1, 1], row, tl.int32)
         joined = blank
         for tap in tl.static_range(SIZE):
             column = columns + (tap - REACH)
-            inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+            inside = (rows >= 0) & (rows < height) & (column >= 0) & (column < width)
             inside &= channels < CHANNELS
             x = tl.load(line + at + (tap - REACH) * CHANNELS, mask=inside, other=0.0)
             x = x.to(tl.float32) * scale[None, :] + shift[None, :]
@@ -66,9 +68,9 @@ def pool_kernel(
         window_3 = _join(window_2, joined, MAXIMUM)
         window_2 = _join(window_1, joined, MAXIMUM)
         window_1 = joined
-        centre = row - REACH
+        centre = rows - REACH
         exists = (centre >= top) & (centre < height) & (columns < width) & (channels < CHANNELS)
-        out = target + base + centre * width * CHANNELS
+        out = target + base + (row - REACH) * width * CHANNELS
         tl.store(out + at, rounded_for(target, pooled), mask=exists)
 
 

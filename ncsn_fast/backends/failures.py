@@ -3,20 +3,18 @@
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import torch
 
 from ncsn_fast.backends.choice import Choice, torch_instead
-
-Result = TypeVar("Result")
 
 
 class HasChoice(Protocol):
     choice: Choice
 
 
-def or_on_torch(owner: HasChoice, attempt: Callable[[], Result]) -> Result:
+def or_on_torch[Result](owner: HasChoice, attempt: Callable[[], Result]) -> Result:
     """If GPU kernels fail in `attempt`, the owner moves to the torch back end and tries again.
 
     That needs a working device, and a back end that was not asked for by name.

@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Callable
 from functools import cache
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -36,14 +36,13 @@ class Captured(Protocol):
     def replay(self) -> Action: ...
 
 
-Tested = TypeVar("Tested", bound=Captured)
-
-
 class WrongResult(RuntimeError):
     """The device computed something other than what the torch back end defines."""
 
 
-def build_and_test(make: Callable[[Backend], Tested], backend: Backend, plan: Plan) -> Tested:
+def build_and_test[Tested: Captured](
+    make: Callable[[Backend], Tested], backend: Backend, plan: Plan
+) -> Tested:
     """What `make` builds on this back end, once it has passed the test."""
     built = make(backend)
     if not _check_step(built, backend, plan):

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ncsn_fast.checkpoint.legacy_format import load_legacy
 from ncsn_fast.limits import MOST_PICKLED_CLASSES
 
 MOST_NESTING = 64
@@ -49,7 +50,7 @@ def read_torch_file(path: Path) -> Any:
     stand_ins: dict[str, type[Inert]] = {}
     for _ in range(MOST_PICKLED_CLASSES):
         try:
-            return _load(path, stand_ins, mmap=head.startswith(b"PK"))
+            return _load(path, stand_ins, is_zip=head.startswith(b"PK"))
         except MemoryError:
             raise
         except Exception as error:  # torch raises a dozen types on damaged files
@@ -97,12 +98,14 @@ def _key_text(key: object) -> str:
     return str(key) if isinstance(key, int) else type(key).__name__
 
 
-def _load(path: Path, stand_ins: dict[str, type[Inert]], mmap: bool) -> Any:
+def _load(path: Path, stand_ins: dict[str, type[Inert]], is_zip: bool) -> Any:
     wanted = [*_plain_data(), *((kind, name) for name, kind in stand_ins.items())]
     with _allow_list_lock, warnings.catch_warnings(action="ignore"):
         allowed = torch.serialization.get_safe_globals()
         with torch.serialization.safe_globals([item for item in wanted if item not in allowed]):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+            if is_zip:
+                return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            return load_legacy(path)
 
 
 def _add_stand_in(stand_ins: dict[str, type[Inert]], complaint: str, path: Path) -> bool:

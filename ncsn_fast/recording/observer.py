@@ -29,7 +29,6 @@ RECORDERS_OWN = {
     Substitutes.record_upfirdn2d.__code__,
 }
 CALLING_ON = {"ncsn_fast.recording.substitutes", __name__}
-CUSTOM_GRADIENT = torch.autograd.Function.apply.__code__
 
 
 class Observer:
@@ -74,7 +73,8 @@ class Observer:
         if code.co_name == "_find_and_load":
             self.imports = True
             recorder.refuse("it imports a module")
-        recorder.hides_gradients |= code is CUSTOM_GRADIENT
+        # torch turns forward-mode gradients off while a custom autograd function runs.
+        recorder.hides_gradients |= not torch._C._is_fwd_grad_enabled()
         if recorder.has_numbers and "type" in code.co_names and _may_see_a_numbers_type(frame):
             raise NeedsValue
         for entry in self.state.enter(frame):

@@ -5,6 +5,7 @@ each running function's globals, this follows just the names in the code that ru
 computes names, as with `getattr`, may read every attribute of the objects that it is given.
 """
 
+import builtins
 import copy
 import dis
 import functools
@@ -37,6 +38,7 @@ LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy"}
 CONTAINERS = (dict, list, set, deque)
 IMMUTABLE = (int, float, complex, str, bytes, range, type(None), torch.dtype, torch.device)
 WRAPPERS = (functools.partial, property, staticmethod, classmethod, MappingProxyType)
+WRAPPERS += (getattr(builtins, "frozendict", MappingProxyType),)  # which Python 3.15 added
 HIDDEN_STATE = (Iterator, threading.local, type(threading.RLock()), torch.jit.ScriptModule)
 IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 

@@ -2,14 +2,11 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import torch
 
-Result = TypeVar("Result")
 
-
-def in_new_thread(function: Callable[[], Result], device: torch.device) -> Future[Result]:
+def in_new_thread[Result](function: Callable[[], Result], device: torch.device) -> Future[Result]:
     """Returns when it is done. A GPU is made current, with the caller's stream."""
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 

@@ -1,14 +1,11 @@
 """Work through a batch in chunks, which shrink if memory runs out."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 from ncsn_fast.backends.failures import is_out_of_memory
 
-Result = TypeVar("Result")
 
-
-def in_chunks(
+def in_chunks[Result](
     count: int, limit: int, work: Callable[[slice], Result], free_memory: Callable[[], None]
 ) -> Iterator[tuple[slice, Result]]:
     """Chunks are as even as they can be, so that a run needs two sizes at most."""
@@ -25,7 +22,7 @@ def in_chunks(
         start = part.stop
 
 
-def within_memory(
+def within_memory[Result](
     limit: int, attempt: Callable[[int], Result], free_memory: Callable[[], None]
 ) -> tuple[Result, int]:
     """`attempt(limit)`, with the limit halved for as long as memory runs out, and that limit."""

@@ -2,15 +2,12 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ncsn_fast.backends.interface import precisions_from
 from ncsn_fast.compiler.operations import Plan
-
-Result = TypeVar("Result")
 
 # In an image whose mean is this many deviations, fp16's rounding would be much of the signal.
 FLAT_RATIO = 256
@@ -23,7 +20,7 @@ class PrecisionPolicy:
         self.chosen = self.last = chosen
         self.retry_below: dict[str, float] = {}
 
-    def run(
+    def run[Result](
         self,
         x: Tensor,
         origin: float,

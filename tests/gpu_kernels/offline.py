@@ -12,6 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from ncsn_fast.backends.gpu import launches
 from ncsn_fast.backends.gpu.backend import TritonBackend
 from ncsn_fast.backends.gpu.binding import Binding, Buffers
 from ncsn_fast.backends.gpu.candidates import Card
@@ -38,9 +39,13 @@ def compiling_for(card):
     def compile_only(self, *args, warmup, **kwargs):
         kernels.append(run(self, *args, warmup=True, **kwargs))
 
+    def convolve_on_meta(x, weight, padding, dilation, stride, search):
+        return torch.conv2d(x, weight, None, stride, padding, dilation)
+
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(launches, "convolve", convolve_on_meta),
     ):
         yield kernels
 

@@ -28,7 +28,7 @@ class _Collector(triton.AsyncCompileMode):
         super().__init__(executor=None)
         self.compilations: dict[str, Compilation] = {}
 
-    def submit(self, key: str, compilation: Compilation, finalize: object) -> None:
+    def submit(self, key: str, compilation: Compilation, *callbacks: object) -> None:
         self.compilations[key] = compilation
 
 
