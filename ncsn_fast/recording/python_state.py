@@ -37,8 +37,8 @@ COMPUTE_NAMES = {"getattr", "setattr", "hasattr", "vars", "__dict__", "attrgette
 LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy"}
 CONTAINERS = (dict, list, set, deque)
 IMMUTABLE = (int, float, complex, str, bytes, range, type(None), torch.dtype, torch.device)
-WRAPPERS = (functools.partial, property, staticmethod, classmethod, MappingProxyType)
-WRAPPERS += (getattr(builtins, "frozendict", MappingProxyType),)  # which Python 3.15 added
+FROZEN_DICTS = (MappingProxyType, getattr(builtins, "frozendict", None))  # which is new in 3.15
+WRAPPERS = (functools.partial, property, staticmethod, classmethod, *FROZEN_DICTS)
 HIDDEN_STATE = (Iterator, threading.local, type(threading.RLock()), torch.jit.ScriptModule)
 IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 
