@@ -34,7 +34,7 @@ GPU_TESTS = " ".join(
         *("gpu_kernels/test_self_test", "gpu_kernels/test_replay", "gpu_kernels/test_fp8_kernels"),
         *("test_noise", "test_fp16_range", "test_accelerate", "test_editing", "test_chains"),
         *("test_changes", "test_units", "test_fp8", "test_unets", "test_diffusers"),
-        "test_python_code",
+        *("test_python_code", "test_schedules"),
     )
 )
 SMALL_CASES = "tests/gpu_kernels/test_kernels.py -k 'every_candidate and 64-17-19 and 128x256'"

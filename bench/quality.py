@@ -62,7 +62,7 @@ def make_sampler(source, setting, seed):
     )
     if is_broken:
         steps = [s._replace(noise=s.noise / 2, carry=s.carry / 2) for s in sampler.schedule.steps]
-        sampler.schedule = replace(sampler.schedule, steps=steps)
+        return sampler.changed(replace(sampler.schedule, steps=steps), None)
     return sampler
 
 

@@ -1,4 +1,4 @@
-"""Fast sampling from noise-conditional score networks (NCSN, NCSNv2)."""
+"""Fast sampling from noise-conditional score networks (NCSN, NCSNv2, NCSN++, DDPM)."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -9,12 +9,17 @@ if TYPE_CHECKING:
     from ncsn_fast.evaluation.metrics import evaluate as evaluate
     from ncsn_fast.runtime.accelerated import accelerate as accelerate
     from ncsn_fast.runtime.accelerated import fallback_counts as fallback_counts
+    from ncsn_fast.sampling.denoiser import denoiser as denoiser
     from ncsn_fast.sampling.inpainting import inpaint as inpaint
     from ncsn_fast.sampling.interpolation import interpolate as interpolate
+    from ncsn_fast.sampling.methods import make_schedule as make_schedule
     from ncsn_fast.sampling.official_loop import (
         anneal_Langevin_dynamics as anneal_Langevin_dynamics,
     )
     from ncsn_fast.sampling.sampler import sample as sample
+    from ncsn_fast.sampling.schedule import Schedule as Schedule
+    from ncsn_fast.sampling.schedule import Start as Start
+    from ncsn_fast.sampling.schedule import Step as Step
     from ncsn_fast.training.trainer import train as train
 
 __version__ = "0.1.0"
@@ -32,6 +37,11 @@ _MODULES = {
     "anneal_Langevin_dynamics": "sampling.official_loop",
     "fallback_counts": "runtime.accelerated",
     "evaluate": "evaluation.metrics",
+    "denoiser": "sampling.denoiser",
+    "make_schedule": "sampling.methods",
+    "Schedule": "sampling.schedule",
+    "Start": "sampling.schedule",
+    "Step": "sampling.schedule",
     "inpaint": "sampling.inpainting",
     "interpolate": "sampling.interpolation",
     "sample": "sampling.sampler",

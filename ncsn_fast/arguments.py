@@ -28,3 +28,10 @@ def check_flags(**flags: object) -> None:
     for name, value in flags.items():
         if value not in (None, True, False):
             raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def refuse_options(subject: str, **options: object) -> None:
+    """An option that would have no effect is an error."""
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(f"{name}= is no option for {subject}")

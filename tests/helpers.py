@@ -37,6 +37,11 @@ TORCHRUN = [
 ]
 
 
+def quick_then_slow(values, quick):
+    """As parameters of a test, with all but the first few marked as slow."""
+    return [pytest.param(v, marks=[pytest.mark.slow] * (k >= quick)) for k, v in enumerate(values)]
+
+
 def tiny(channels=1, side=8, width=4, levels=3, conditional=False, top=2.0, **traits):
     """A network with synthetic weights and a chain of seven steps."""
     if conditional:

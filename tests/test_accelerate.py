@@ -109,6 +109,7 @@ OTHER_FUNCTIONS = {
 
 
 @pytest.mark.parametrize("change", OTHER_FUNCTIONS)
+@pytest.mark.slow
 def test_another_function_is_computed_but_not_saved_as_ours(change, tmp_path):
     module = official()
     OTHER_FUNCTIONS[change](module)
@@ -355,6 +356,7 @@ def test_a_fork_that_rounds_odd_sizes_up():
 
 @pytest.mark.parametrize("conditional", [False, True])
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_official_spellings_are_fused_and_round_odd_sizes_down(conditional, monkeypatch):
     def four_quarters(self, x):
         y = self.conv(x)

@@ -43,7 +43,8 @@ def test_data_that_is_no_picture_stays_raw(shell):
     assert "--format npy" in shell("sample mri.safetensors --n 2 --out out.npz", fails=True)
 
 
-@pytest.mark.parametrize("file_format", [pytest.param("png", marks=pytest.mark.slow), "npz"])
+@pytest.mark.parametrize("file_format", ["png", "npz"])
+@pytest.mark.slow
 def test_killed_then_resumed_by_two_processes(shell, tmp_path, file_format):
     line = "sample model.safetensors -n 60 --batch-size 2 --steps-per-level 15 --device cpu"
     line += f" --format {file_format} --out"
@@ -69,6 +70,7 @@ def test_an_array_grows_but_never_shrinks(shell):
     )
 
 
+@pytest.mark.slow
 def test_runs_do_not_mix(shell, tmp_path):
     assert "diverged" in shell("sample model.safetensors --n 2 --out out --step-size 9", fails=True)
     shell("sample model.safetensors --n 2 --out out")
@@ -114,6 +116,7 @@ def test_a_full_disk_leaves_no_part_of_a_file(shell, tmp_path, monkeypatch):
         ("train absent --out run", "no file or folder"),
     ],
 )
+@pytest.mark.slow
 def test_errors_are_one_line(shell, line, message):
     assert message in shell(line, fails=True)
 

@@ -11,7 +11,7 @@ from ncsn_fast.backends.cpu import CpuBackend
 from ncsn_fast.models.score_graph import score_plan
 from ncsn_kernels import _cpu
 from tests.goldens import REFERENCES, error, reference
-from tests.helpers import ROOT, random_case, run, tiny
+from tests.helpers import ROOT, quick_then_slow, random_case, run, tiny
 
 
 @pytest.fixture(params=_cpu.instruction_sets(), ids=lambda isa: isa.name)
@@ -30,7 +30,7 @@ def test_goldens(name, monkeypatch):
 
 
 @pytest.mark.usefixtures("_each_instruction_set")
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", quick_then_slow(range(10), 2))
 @torch.no_grad()
 def test_any_network_on_any_number_of_threads(seed, threads):
     model, x, labels = random_case(seed)
@@ -48,6 +48,7 @@ def test_any_network_on_any_number_of_threads(seed, threads):
     ("batch", "width", "side"), [(1, 80, 18), (1, 24, 28), (3, 72, 20), (37, 20, 9)]
 )
 @torch.no_grad()
+@pytest.mark.slow
 def test_threads_share_layers_or_take_groups(batch, width, side, threads):
     model, x = tiny(width=width, conditional=True), torch.rand(batch, 1, side, side)
     score, expected = ncsn_fast.accelerate(model, backend="cpu"), model(x, 1)

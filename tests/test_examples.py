@@ -18,6 +18,7 @@ def is_drawn(path):
     return np.asarray(Image.open(path)).std() > 10
 
 
+@pytest.mark.slow
 def test_both_ways_solve_the_inverse_problem(tmp_path):
     printed = invoke(inverse_problem, "--n", 2, "--out", tmp_path / "a.png")
     least_squares, callback, own_loop = map(float, re.findall(r"error (\S+)", printed))

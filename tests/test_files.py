@@ -240,6 +240,7 @@ def test_bad_files_are_named(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_our_file_holds_everything(tmp_path, seed):
     model, x, labels = random_case(seed)
     model.sampling = SamplingSettings(tuple(x.shape[1:]), 3, 1e-5, False, (-2.0, 5.0))
@@ -254,6 +255,7 @@ def test_our_file_holds_everything(tmp_path, seed):
 
 
 @pytest.mark.parametrize("conditional", [False, True])
+@pytest.mark.slow
 def test_export_in_the_official_layout(tmp_path, conditional):
     model = tiny(conditional=conditional, input_transform="logit")
     ncsn_fast.save(model, tmp_path / "checkpoint.pth")

@@ -21,6 +21,7 @@ def reporting(name, value):
     return f"from bench.figures import *; report({name!r}, {value}, STEP_UNIT)\n"
 
 
+@pytest.mark.slow
 def test_figures_and_tracebacks_survive_a_failure_and_a_hang(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(stages, "GRACE", 1)
     monkeypatch.setattr(stages, "GROUP_SHARE", 0.01)

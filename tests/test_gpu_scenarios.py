@@ -46,7 +46,6 @@ def test_a_thousand_images_on_the_tuned_path(monkeypatch, tmp_path, capsys):
     assert capsys.readouterr().err == ""
 
 
-@pytest.mark.slow
 @needs_hopper
 def test_the_cuda_back_end(monkeypatch):
     on_cuda, expected = partial(draw, n=2, backend="cuda"), on_torch(tiny(), 2)
@@ -62,7 +61,6 @@ def test_the_cuda_back_end(monkeypatch):
         on_cuda(tiny())
 
 
-@pytest.mark.slow
 def test_a_faulty_kernel_never_gives_an_image(monkeypatch):
     expected = on_torch(tiny(), 2)
     draw(tiny(), 2)  # the tuning cache now vouches for every layer
@@ -93,7 +91,6 @@ def test_a_faulty_kernel_never_gives_an_image(monkeypatch):
         draw(model, 2, backend="triton")
 
 
-@pytest.mark.slow
 def test_a_candidate_that_fails_is_left_out(monkeypatch, tmp_path):
     def seconds(self, candidate, time=Trial.seconds):
         if candidate == CUDNN:
@@ -136,7 +133,6 @@ def test_a_fault_that_kills_the_context(monkeypatch, request):
         draw(tiny(), 2)
 
 
-@pytest.mark.slow
 def test_other_threads_use_the_gpu_during_a_capture(monkeypatch):
     expected, begin, sums = draw(tiny(), 2), driver.begin_capture, []
 
@@ -165,7 +161,6 @@ def test_other_threads_use_the_gpu_during_a_capture(monkeypatch):
         assert error(draw(tiny(), 2), expected) < 5e-3
 
 
-@pytest.mark.slow
 def test_inside_the_users_own_graph():
     model, x, labels = tiny().cuda(), torch.rand(2, 1, 8, 8).cuda(), torch.tensor([0, 1]).cuda()
     score, graph = torch.no_grad()(ncsn_fast.accelerate(model)), torch.cuda.CUDAGraph()
@@ -193,7 +188,6 @@ def test_inside_the_users_own_graph():
     assert error(score(x, 0), model(x, 0)) < 5e-3
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_data_parallel_on_two_cards(monkeypatch):
     model, x, labels = (

@@ -6,7 +6,7 @@ import torch
 import ncsn_fast
 from ncsn_fast.checkpoint.published import RELEASES
 from ncsn_fast.models.settings import SamplingSettings
-from ncsn_fast.sampling.methods import make_schedule
+from ncsn_fast.sampling.methods import langevin_steps
 from tests.goldens import DATA
 
 
@@ -16,9 +16,9 @@ def schedule(release, method, evaluations=None):
     )
     unset = dict.fromkeys(["steps_per_level", "step_size", "denoise"])
     diagonal = release.channels**0.5 * release.side
-    return make_schedule(
+    return langevin_steps(
         settings, release.sigmas.tolist(), diagonal, method=method, evaluations=evaluations, **unset
-    ).steps
+    )
 
 
 @pytest.mark.parametrize("name", RELEASES)

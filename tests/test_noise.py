@@ -7,7 +7,7 @@ import torch
 import ncsn_fast
 from ncsn_fast.backends import philox
 from ncsn_fast.backends.choice import choose
-from ncsn_fast.backends.interface import ChainState
+from ncsn_fast.backends.interface import ChainState, Row
 from tests.helpers import GPU_OR_CPU, tiny
 
 BACKENDS = {"torch": torch.device("cpu"), "cpu": torch.device("cpu"), "triton": GPU_OR_CPU}
@@ -68,12 +68,38 @@ def test_the_update_is_the_same_on_every_back_end(backend, values, carry, masked
         expected = torch.where(known.isnan(), expected, known + 3 * z)
 
     guarded = torch.nn.functional.pad(x.flatten(), (64, 64), value=7).to(device)
-    row = torch.tensor([0, 1001, 0.25, 1.5, carry, 3])
+    row = torch.tensor(Row(0, 1001, 0.25, 1.5, carry, 3))
     rest = (tensor.to(device) for tensor in (row, seed, indices))
     state = ChainState(guarded[64:-64].view(3, values), *rest, known.to(device) if masked else None)
     choose(device, backend, "fp32").backend_class.langevin(state, output.to(device))
     torch.testing.assert_close(state.x.cpu(), expected, atol=2e-5, rtol=0)
     assert (torch.cat([guarded[:64], guarded[-64:]]) == 7).all()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("values", "adapts"), [(1, 0), (7, 1), (513, 0), (3 * 33 * 31, 1)])
+def test_the_extended_update_is_the_same_on_every_back_end(backend, values, adapts):
+    device, seed, indices = BACKENDS[backend], signed(5), torch.tensor([0, 7])
+    (x, output), history = torch.randn(2, 2, values), torch.randn(2, 2, values)
+    output[1] *= 3
+    z, last = (philox.normal(seed, indices, draw, values) for draw in (9, 8))
+    ratios = (z.norm(dim=1, keepdim=True) / output.norm(dim=1, keepdim=True)) ** adapts
+    denoised = (x + 0.4 * output).clamp(-0.5, 1)
+    expected = 0.75 * x + 0.25 * ratios**2 * output + 1.5 * ratios * z + 0.7 * last
+    expected += 2 * denoised - history[:, 0] + 0.5 * history[:, 1]
+
+    row = torch.tensor(Row(0, 9, 0.25, 1.5, 0.7, 0, 0.75, adapts, 0.4, -0.5, 1, 2, -1, 0.5))
+    parts = [t.to(device, copy=True) for t in (x, row, seed, indices, history, torch.zeros(2))]
+    state = ChainState(*parts[:4], None, *parts[4:])
+    update = choose(device, backend, "fp32").backend_class.langevin
+    update(state, output.to(device))
+    close = partial(torch.testing.assert_close, atol=2e-5, rtol=0, check_device=False)
+    close(state.x, expected)
+    close(state.history, torch.cat([denoised[:, None], history[:, :1]], 1))
+    close(state.ratios, ratios.flatten())
+    state.row[2] = state.row[7] = 0  # no drift, so only the clamped image has a weight
+    update(state, torch.full_like(state.x, math.inf))
+    assert state.x.isnan().all()
 
 
 def test_seeds_1_2_1():

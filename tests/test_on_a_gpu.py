@@ -7,6 +7,7 @@ import torch
 
 import ncsn_fast
 from ncsn_fast.backends.gpu.backend import TritonBackend
+from ncsn_fast.backends.interface import UpdateKind
 from ncsn_fast.sampling.sampler import Sampler
 from tests.goldens import error, golden
 from tests.helpers import tiny
@@ -21,7 +22,7 @@ def test_the_graph_is_the_eager_chain(monkeypatch):
 
 
 def test_a_step_neither_allocates_nor_waits():
-    with Sampler(tiny(width=32)).steppers.stepper(4, False, "fp16") as stepper:
+    with Sampler(tiny(width=32)).steppers.stepper(4, UpdateKind(), "fp16") as stepper:
         before = torch.cuda.memory_stats()["allocation.all.allocated"]
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -95,6 +95,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_a_changed_array_is_not_extended(shell, change):
     out = Path("a.npz" if change in ("a cut archive", "labels added") else "a.npy")
     shell(f"{SAMPLE} --n 3 --out {out}")
@@ -105,6 +106,7 @@ def test_a_changed_array_is_not_extended(shell, change):
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"files": 3}'])
+@pytest.mark.slow
 def test_a_damaged_record_is_named(shell, text):
     shell(f"{SAMPLE} --n 1 --out out")
     Path("out/ncsn_fast.json").write_text(text)
@@ -130,6 +132,7 @@ def test_a_preview_replaces_only_its_own_earlier_version(shell, preview):
     ("begun", "option", "goes_on"),
     [("fp16", "", True), ("fp16", "--precision fp32", False), ("fp8", "", False)],
 )
+@pytest.mark.slow
 def test_a_job_begun_on_a_gpu_goes_on_on_a_cpu(shell, begun, option, goes_on):
     shell(f"{SAMPLE} --n 1 --out out")
     record = Path("out/ncsn_fast.json")
@@ -160,6 +163,7 @@ def photos(shell):
 
 
 @pytest.mark.parametrize("out", ["done", "done.npy"])
+@pytest.mark.slow
 def test_inpainting_resumes_and_shards(shell, interrupted, monkeypatch, photos, out):
     line = f"{INPAINT} photos --mask mask.png --completions 2 --out {out}"
     interrupted(line, 2)
@@ -197,6 +201,7 @@ def test_other_pictures_may_be_inpainted_into_the_same_folder(shell, photos):
     ],
     ids=["an erased hole", "ones", "16 bits", "opaque"],
 )
+@pytest.mark.slow
 def test_masks_as_people_make_them(shell, photos, pixels):
     Image.fromarray(pixels).save("mask.png")
     shell(f"{INPAINT} photos/a.png --mask mask.png --out a.npy")

@@ -16,6 +16,7 @@ from ncsn_fast.sampling.sampler import Sampler
 from tests.helpers import GPU_OR_CPU, kill_when, run, tiny
 
 
+@pytest.mark.slow
 def test_the_bundled_model_draws_pictures():
     images = ncsn_fast.sample("fashion", 4, seed=0)
     assert (images.shape, images.dtype, images.device.type) == (
@@ -101,6 +102,7 @@ def test_a_network_that_leaves_the_division_to_its_sampler():
 
 
 @pytest.mark.parametrize("through_load", [False, True])
+@pytest.mark.slow
 def test_another_ladder_gets_a_step_size_of_its_own(through_load, tmp_path):
     def lowest_step(model, sigmas):
         ncsn_fast.save(model, tmp_path / "model.safetensors")
@@ -200,6 +202,7 @@ def test_a_missing_back_end_is_named(monkeypatch):
         ncsn_fast.sample(tiny(), 1, backend="triton", device=GPU_OR_CPU)
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_it_and_the_next_call_works(tmp_path):
     script = f"""
 import pathlib, signal, sys, threading, torch, ncsn_fast

@@ -32,6 +32,7 @@ def same_state(first, second):
 
 
 @pytest.mark.parametrize("options", [{}, {"family": "ncsn"}, {"loss": "sliced"}], ids=str)
+@pytest.mark.slow
 def test_training_lowers_the_held_out_loss(tmp_path, options):
     settings = SMALL | {
         "width": 8,
@@ -91,6 +92,7 @@ def seen(monkeypatch):
     ],
     ids=["a mask", "12 bits", "16 bits", "dark pictures", "small floats", "signed floats"],
 )
+@pytest.mark.slow
 def test_the_scale_suits_the_values(tmp_path, seen, data, data_range):
     for steps in (1, 2):  # a resumed run keeps it
         model = ncsn_fast.train(data, tmp_path, steps=steps, dequantize=True, **SMALL)

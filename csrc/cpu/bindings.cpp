@@ -115,11 +115,18 @@ PYBIND11_MODULE(_cpu, module) {
       .def("run", &Network::run, without_gil);
   module.def(
       "langevin",
-      [](const InstructionSet& isa, Address x, Address output, Address known, Address row,
-         Address indices, Address seed, Index images, Index values, int threads) {
-        const Update update = {at<float>(x),   at<float>(output),         at<float>(known),
-                               at<float>(row), at<std::int64_t>(indices), *at<std::uint64_t>(seed),
-                               values};
+      [](const InstructionSet& isa, Address output, Address x, Address row, Address seed,
+         Address indices, Address known, Address history, Address ratios, Index images,
+         Index values, int threads) {
+        const Update update = {.x = at<float>(x),
+                               .history = at<float>(history),
+                               .ratios = at<float>(ratios),
+                               .output = at<float>(output),
+                               .known = at<float>(known),
+                               .row = *at<Row>(row),
+                               .indices = at<std::int64_t>(indices),
+                               .seed = *at<std::uint64_t>(seed),
+                               .values = values};
         run_langevin(isa, update, images, threads);
       },
       without_gil);

@@ -50,7 +50,7 @@ void run_group(const Operation* operations, int count, Group group, Team team) {
 
 }  // namespace
 
-const InstructionSet NCSN_ISA = {NCSN_NAME(NCSN_ISA), kLanes,   kPanelBlocks,
-                                 run_group,           langevin, hash_blocks};
+const InstructionSet NCSN_ISA = {NCSN_NAME(NCSN_ISA), kLanes,   kPanelBlocks, run_group,
+                                 find_ratios,         langevin, hash_blocks};
 
 }  // namespace ncsn

@@ -56,29 +56,72 @@ void draw_normals(std::uint64_t seed, std::uint64_t index, std::uint32_t draw, I
   }
 }
 
-void langevin(const Update& update, Index begin, Index end) {
-  const std::uint32_t draw = update.row[1];
-  const float drift = update.row[2], noise = update.row[3], carry = update.row[4],
-              known_sigma = update.row[5];
-  const Index values = update.values, quarter = (values + 3) / 4, chunks = chunks_of(values);
+// Calls work(where they start in the image, how many, z, the last step's z) for the four runs of
+// values that one chunk of counters covers.
+template <class Work>
+void with_noise(const Update& update, Index image, Index chunk, Work work) {
+  const Index values = update.values, quarter = (values + 3) / 4, first = chunk * kUpdateChunk;
+  const std::uint32_t draw = update.row.draw;
+  const bool carries = update.row.carry != 0;
+  const int count = lesser(kUpdateChunk, quarter - first);
   Vec fresh[4][kUpdateChunk / kLanes], last[4][kUpdateChunk / kLanes];
-  for (Index item = begin; item < end; ++item) {
-    const Index image = item / chunks, first = item % chunks * kUpdateChunk;
-    const int count = lesser(kUpdateChunk, quarter - first);
-    draw_normals(update.seed, update.indices[image], draw, first, count, fresh);
-    if (carry != 0) draw_normals(update.seed, update.indices[image], draw - 1, first, count, last);
-    for (int part = 0; part < 4; ++part) {
-      const Index start = image * values + part * quarter + first;
-      const Index length = lesser<Index>(count, values - part * quarter - first);
-      const float* const z = reinterpret_cast<const float*>(fresh[part]);
-      const float* const carried = carry != 0 ? reinterpret_cast<const float*>(last[part]) : z;
-      for (Index i = 0; i < length; ++i)
-        update.x[start + i] += drift * update.output[start + i] + noise * z[i] + carry * carried[i];
-      for (Index i = 0; update.known && i < length; ++i) {
-        const float known = update.known[start + i];
-        update.x[start + i] = known != known ? update.x[start + i] : known + known_sigma * z[i];
-      }
+  draw_normals(update.seed, update.indices[image], draw, first, count, fresh);
+  if (carries) draw_normals(update.seed, update.indices[image], draw - 1, first, count, last);
+  for (int part = 0; part < 4; ++part) {
+    const Index start = part * quarter + first;
+    work(start, lesser<Index>(count, values - start), reinterpret_cast<const float*>(fresh[part]),
+         reinterpret_cast<const float*>(carries ? last[part] : fresh[part]));
+  }
+}
+
+// One thread sums a whole image, so that the result does not depend on how many there are.
+void find_ratios(const Update& update, Index first_image, Index end_image) {
+  for (Index image = first_image; image < end_image; ++image) {
+    double noise = 0, output = 0;
+    for (Index chunk = 0; update.row.adapts && chunk < chunks_of(update.values); ++chunk) {
+      with_noise(update, image, chunk, [&](Index start, Index length, const float* z, auto) {
+        const float* const own = update.output + image * update.values + start;
+        for (Index i = 0; i < length; ++i) noise += z[i] * z[i], output += double(own[i]) * own[i];
+      });
     }
+    update.ratios[image] = update.row.adapts ? __builtin_sqrt(noise / output) : 1;
+  }
+}
+
+void langevin(const Update& update, Index begin, Index end) {
+  const Row row = update.row;
+  const Index values = update.values, chunks = chunks_of(values);
+  for (Index item = begin; item < end; ++item) {
+    const Index image = item / chunks;
+    const auto update_run = [&](Index start, Index length, const float* z, const float* carried) {
+      float* const x = update.x + image * values + start;
+      const float* const output = update.output + image * values + start;
+      if (!update.history) {
+        for (Index i = 0; i < length; ++i)
+          x[i] += row.drift * output[i] + row.noise * z[i] + row.carry * carried[i];
+      } else {
+        float* const history = update.history + image * kHistory * values + start;
+        const float ratio = update.ratios[image];
+        const float drift = ratio * ratio * row.drift, noise = ratio * row.noise;
+        for (Index i = 0; i < length; ++i) {
+          float later = x[i] + row.to_denoised * output[i];
+          later = later < row.low ? row.low : later > row.high ? row.high : later;
+          float sum = drift * output[i] + noise * z[i] + row.carry * carried[i];
+          for (int age = 0; age < kHistory; ++age) {
+            const float earlier = history[age * values + i];
+            sum += row.denoised[age] * later;
+            history[age * values + i] = later;
+            later = earlier;
+          }
+          x[i] = row.keep * x[i] + (sum + row.denoised[kHistory] * later);
+        }
+      }
+      for (Index i = 0; update.known && i < length; ++i) {
+        const float known = update.known[image * values + start + i];
+        x[i] = known != known ? x[i] : known + row.known_sigma * z[i];
+      }
+    };
+    with_noise(update, image, item % chunks, update_run);
   }
 }
 

@@ -189,7 +189,12 @@ void Network::run(int number, int first, int count, int threads) {
 
 void run_langevin(const InstructionSet& isa, const Update& update, Index images, int threads) {
   const Index items = images * chunks_of(update.values);
-  in_parallel(images * update.values < kParallelUpdateValues ? 1 : threads,
+  if (images * update.values < kParallelUpdateValues) threads = 1;
+  if (update.ratios) {
+    in_parallel(update.row.adapts ? threads : 1,
+                [&](Team team) { isa.find_ratios(update, team.begin(images), team.end(images)); });
+  }
+  in_parallel(threads,
               [&](Team team) { isa.langevin(update, team.begin(items), team.end(items)); });
 }
 

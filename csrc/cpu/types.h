@@ -118,9 +118,17 @@ struct Group {
   float* team_tiles;        // every thread's, end to end
 };
 
+// `ChainState` in ncsn_fast/backends/interface.py explains these two.
+constexpr int kHistory = 2;
+struct Row {
+  float label, draw, drift, noise, carry, known_sigma;
+  float keep, adapts, to_denoised, low, high, denoised[1 + kHistory];
+};
+
 struct Update {
-  float* x;
-  const float *output, *known, *row;
+  float *x, *history, *ratios;
+  const float *output, *known;
+  Row row;
   const std::int64_t* indices;
   std::uint64_t seed;
   Index values;  // an image
@@ -136,6 +144,7 @@ struct InstructionSet {
   int lanes, panel_blocks;
   void (*run_group)(const Operation* operations, int count, Group, Team);
   // Images times `chunks_of(values)` is the range of [begin, end).
+  void (*find_ratios)(const Update&, Index first_image, Index end_image);
   void (*langevin)(const Update&, Index begin, Index end);
   void (*hash_blocks)(const HashedBlock* blocks, Index count, int word_bytes,
                       const std::int32_t* multipliers, std::uint64_t* hashes);

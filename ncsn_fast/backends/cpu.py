@@ -150,7 +150,7 @@ class CpuBackend(Backend):
 
     @classmethod
     def langevin(cls, state: ChainState, output: Tensor) -> None:
-        tensors = state.x, output, state.known, state.row, state.indices, state.seed
+        tensors = output, *vars(state).values()
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         images = state.x.shape[0]
         _cpu.langevin(

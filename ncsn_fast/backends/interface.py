@@ -1,5 +1,6 @@
 """What every back end provides. A back end knows plans and weights, and no network."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -19,29 +20,67 @@ from ncsn_fast.recording.graph import Node, Weight, WeightReader, current_value,
 DTYPES = {"fp8": torch.float16, "fp16": torch.float16, "fp32": torch.float32}
 
 
+HISTORY = 2  # how many earlier denoised images an update can read
+
+
+class Row(NamedTuple):
+    """One step's numbers. The kernels read them by position, and `ChainState` has the equation."""
+
+    label: float  # the score's second argument: a level's index, or sigma
+    draw: float
+    drift: float
+    noise: float
+    carry: float
+    known_sigma: float
+    keep: float = 1.0
+    adapts: float = 0.0
+    to_denoised: float = 0.0
+    low: float = -math.inf
+    high: float = math.inf
+    denoised: float = 0.0
+    denoised_1_before: float = 0.0
+    denoised_2_before: float = 0.0
+
+
+class UpdateKind(NamedTuple):
+    masked: bool = False  # whether it imposes known pixels
+    extended: bool = False  # whether it reads all of a row, and not just Langevin's six numbers
+
+
 @dataclass(frozen=True)
 class ChainState:
-    """All that one Langevin update reads. It is device memory, so a captured graph sees changes.
+    """All that one update reads. It is device memory, so a captured graph sees changes.
 
-    x += drift * output + noise * z[draw] + carry * z[draw - 1]; then, wherever `known` is not NaN,
-    x = known + known_sigma * z[draw].
+    With z = z[draw], Langevin's update is x += drift * output + noise * z + carry * z[draw - 1].
+    The extended update is:
+
+        d = clamp(x + to_denoised * output, low, high)
+        r = |z| / |output| for each image if the step adapts, else 1
+        x = keep * x + r^2 * drift * output + r * noise * z + carry * z[draw - 1]
+            + the `denoised` weights times d and the images in `history`, which d then joins
+
+    After either, x = known + known_sigma * z wherever `known` is not NaN.
     """
 
     x: Tensor  # float32 [N, ...]
-    row: Tensor  # float32 [6]: label, draw, drift, noise, carry, known_sigma
+    row: Tensor  # float32: a `Row`
     seed: Tensor  # int64 [1]
     indices: Tensor  # int64 [N]: which image of the seed's sequence each chain is
     known: Tensor | None = None  # like x
+    history: Tensor | None = None  # [N, HISTORY, ...], the latest first; for the extended update
+    ratios: Tensor | None = None  # float32 [N], where the extended update leaves r
 
     @staticmethod
-    def blank(x: Tensor, masked: bool) -> "ChainState":
-        """A state around x, all else zeros. A `masked` one has known pixels."""
+    def blank(x: Tensor, kind: UpdateKind) -> "ChainState":
+        """A state around x, all else zeros."""
         return ChainState(
             x=x,
-            row=x.new_zeros(6),
+            row=x.new_zeros(len(Row._fields)),
             seed=x.new_zeros(1, dtype=torch.int64),
             indices=x.new_zeros(len(x), dtype=torch.int64),
-            known=torch.zeros_like(x) if masked else None,
+            known=torch.zeros_like(x) if kind.masked else None,
+            history=x.new_zeros(len(x), HISTORY, *x.shape[1:]) if kind.extended else None,
+            ratios=x.new_zeros(len(x)) if kind.extended else None,
         )
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 WORD = 0xFFFFFFFF
-START_DRAW = WORD  # the chain's uniform start; steps count up from 1
+START_DRAW = WORD  # the chain's start; steps count up from 1
 Words = tuple[Tensor, Tensor, Tensor, Tensor]
 
 

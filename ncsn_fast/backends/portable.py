@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ncsn_fast.backends import fp8, philox
-from ncsn_fast.backends.interface import Backend, ChainState, Packing
+from ncsn_fast.backends.interface import HISTORY, Backend, ChainState, Packing, Row
 from ncsn_fast.backends.program import Action, Layer, Operands
 from ncsn_fast.compiler.attention import attention
 from ncsn_fast.compiler.operations import (
@@ -178,14 +179,25 @@ class TorchBackend(Backend):
 
     @staticmethod
     def langevin(state: ChainState, output: Tensor) -> None:
-        x, (_, draw, drift, noise, carry, known_sigma) = state.x, state.row
+        x, history = state.x, state.history
+        row: Any = Row._make(state.row)
 
         def normal(draw: Tensor) -> Tensor:
             return philox.normal(state.seed, state.indices, draw, x[0].numel()).reshape(x.shape)
 
-        z = normal(draw)
-        x += drift * output + noise * z
-        if not carry.is_cpu or carry != 0:  # looking would make a GPU wait
-            x += carry * normal(draw - 1)
+        z = normal(row.draw)
+        if history is None or state.ratios is None:
+            x += row.drift * output + row.noise * z
+        else:
+            ratios = z.flatten(1).norm(dim=1) / output.flatten(1).norm(dim=1)
+            ratios = state.ratios.copy_(ratios.where(row.adapts != 0, 1))
+            ratios = ratios.view(-1, *[1] * (x.ndim - 1))
+            denoised = (x + row.to_denoised * output).clamp(row.low, row.high)
+            images = torch.cat([denoised[:, None], history], 1)
+            x.mul_(row.keep).add_(ratios**2 * row.drift * output + ratios * row.noise * z)
+            x += (images.movedim(1, -1) * state.row[-1 - HISTORY :]).sum(-1)
+            history.copy_(images[:, :HISTORY])
+        if not row.carry.is_cpu or row.carry != 0:  # looking would make a GPU wait
+            x += row.carry * normal(row.draw - 1)
         if state.known is not None:
-            torch.where(state.known.isnan(), x, state.known + known_sigma * z, out=x)
+            torch.where(state.known.isnan(), x, state.known + row.known_sigma * z, out=x)

@@ -3,13 +3,14 @@
 import math
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from ncsn_fast.backends.interface import Backend, ChainState
+from ncsn_fast.backends.interface import Backend, ChainState, Row
 from ncsn_fast.backends.portable import TorchBackend
 from ncsn_fast.backends.program import Action, Program
 from ncsn_fast.compiler.operations import Plan
@@ -59,8 +60,9 @@ def check_update_alone(backend: type[Backend], state: ChainState) -> None:
     x, score = (torch.empty_like(state.x).normal_(generator=generator) for _ in range(2))
     _fill_update(state, label=0, drift=0.5, generator=generator)
     state.x.copy_(x)
+    before = _copy_of(state)
     backend.langevin(state, score)
-    _check_update(state, x, score)
+    _check_update(state, before, score)
 
 
 def image_errors(found: Tensor, expected: Tensor) -> Tensor:
@@ -82,7 +84,7 @@ def _check_step(built: Captured, backend: Backend, plan: Plan) -> bool:
     if not 0 < size < math.inf:
         return False
     if state is not None:
-        _fill_update(state, int(inputs[1][0]), drift=1 / size, generator=generator)
+        _fill_update(state, float(inputs[1][0]), drift=1 / size, generator=generator)
 
     found = _evaluate(program, built.replay, inputs, plan.images)
     error = image_errors(found, exact).max().item()
@@ -109,7 +111,9 @@ def _check_step(built: Captured, backend: Backend, plan: Plan) -> bool:
     ):
         raise WrongResult("the network's output changes from run to run")
     if state is not None:
-        _check_update(state, inputs[0], program.outputs[0])
+        before = replace(_copy_of(state), x=inputs[0].clone())
+        _evaluate(program, built.replay, inputs, plan.images)
+        _check_update(state, before, program.outputs[0])
     return True
 
 
@@ -149,24 +153,34 @@ def _evaluate(program: Program, run: Action, inputs: list[Tensor], images: int) 
     return torch.cat([y.reshape(rows, -1).float() for y in real], 1)
 
 
-def _fill_update(state: ChainState, label: int, drift: float, generator: torch.Generator) -> None:
+def _fill_update(state: ChainState, label: float, drift: float, generator: torch.Generator) -> None:
     """Give each term of the update a weight of its own, and the noise keys past 32 bits."""
-    draw, noise, carry, known_sigma = 1234, 0.9, 0.6, 0.3
-    state.row.copy_(state.row.new_tensor([label, draw, drift, noise, carry, known_sigma]))
+    # An adapting step multiplies the noise by about `drift`, and the output by its square.
+    ratio = 1 if state.ratios is None else drift
+    langevin = label, 1234, drift / ratio**2, 0.9 / ratio, 0.6, 0.3
+    row = Row(*langevin, 0.8, 1, 0.5 * drift, 0.1, 0.9, 0.7, -0.4, 0.25)
+    state.row.copy_(state.row.new_tensor(row))
+    if state.history is not None:
+        state.history.normal_(generator=generator)
     state.seed.random_(generator=generator)
     state.indices.random_(generator=generator)
     if state.known is not None:
         state.known.uniform_(generator=generator).masked_fill_(state.known < 0.5, math.nan)
 
 
-def _check_update(state: ChainState, before: Tensor, score: Tensor) -> None:
+def _copy_of(state: ChainState) -> ChainState:
+    return ChainState(*(part if part is None else part.clone() for part in vars(state).values()))  # type: ignore[arg-type]
+
+
+def _check_update(state: ChainState, before: ChainState, score: Tensor) -> None:
     """Compare the state with torch's update of `before`, which is overwritten."""
-    TorchBackend.langevin(
-        ChainState(before, state.row, state.seed, state.indices, state.known), score
-    )
-    if not torch.allclose(state.x, before, rtol=STATE_ROUNDING, atol=UPDATE_TOLERANCE):
-        error = (state.x - before).abs().max().item()
-        raise WrongResult(f"the Langevin update is off by up to {error:.3g}")
+    TorchBackend.langevin(before, score)
+    for found, right in ((state.x, before.x), (state.history, before.history)):
+        if found is None or right is None:
+            continue
+        if not torch.allclose(found, right, rtol=STATE_ROUNDING, atol=UPDATE_TOLERANCE):
+            error = (found - right).abs().max().item()
+            raise WrongResult(f"the Langevin update is off by up to {error:.3g}")
 
 
 def _mild_weight(weight: Weight) -> Tensor:

@@ -2,16 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
+from ncsn_fast.checkpoint.description import Description
 from ncsn_fast.checkpoint.published import matching_release
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.settings import (
-    SamplingSettings,
-    as_ladder,
     geometric_ladder,
     same_ladder,
     uniform_ladder,
@@ -25,27 +23,7 @@ SAMPLING_FIELDS = {
 }
 
 
-@dataclass
-class Description:
-    """A model without its weights, and where each of its settings came from."""
-
-    architecture: Architecture
-    sigmas: Tensor | None
-    sampling: SamplingSettings = field(default_factory=SamplingSettings)
-    origins: dict[str, str] = field(default_factory=dict)
-
-    def set(self, origin: str, **settings: Any) -> None:
-        for name, value in settings.items():
-            if name == "sigmas":
-                self.sigmas = as_ladder(value)
-            elif hasattr(self.sampling, name):
-                self.sampling = replace(self.sampling, **{name: value})
-            else:
-                self.architecture = replace(self.architecture, **{name: value})
-            self.origins["padding" if name == "circular_convs" else name] = origin
-
-
-def describe(architecture: Architecture, sigmas: Tensor | None) -> Description:
+def describe(architecture: Architecture, sigmas: Tensor | None) -> Description[Architecture]:
     """What the weights alone tell."""
     description = Description(architecture, None)
     description.origins.update(dict.fromkeys(FUNCTION_CHOICES, "assumed"))
@@ -54,7 +32,9 @@ def describe(architecture: Architecture, sigmas: Tensor | None) -> Description:
     return description
 
 
-def apply_config(description: Description, config: Mapping[str, Any], name: str) -> None:
+def apply_config(
+    description: Description[Architecture], config: Mapping[str, Any], name: str
+) -> None:
     architecture, origin = description.architecture, f"from {name}"
     _check_agreement(architecture, config, name)
     if description.sigmas is None and (sigmas := _ladder(config, name)) is not None:
@@ -82,7 +62,7 @@ def apply_config(description: Description, config: Mapping[str, Any], name: str)
         description.set(cause, steps_per_level=None, step_size=None)
 
 
-def fits_ladder(description: Description, config: Mapping[str, Any]) -> bool:
+def fits_ladder(description: Description[Architecture], config: Mapping[str, Any]) -> bool:
     """Whether a config gives no other noise levels than the weights have."""
     sigmas = description.sigmas
     levels = description.architecture.norm_levels if sigmas is None else len(sigmas)
@@ -102,7 +82,7 @@ def refuse_lidar_fork(config: Mapping[str, Any], name: str) -> None:
         )
 
 
-def apply_published(description: Description) -> None:
+def apply_published(description: Description[Architecture]) -> None:
     """Fill what is still open from the released checkpoint that has this ladder, if one has."""
     architecture = description.architecture
     if "denoise" not in description.origins:

@@ -8,27 +8,36 @@ from types import EllipsisType
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ncsn_fast.arguments import check_flags
+from ncsn_fast.arguments import check_flags, refuse_options
 from ncsn_fast.checkpoint.config import ConfigSource, config_inside, is_ncsn_config, read_config
+from ncsn_fast.checkpoint.description import Description
+from ncsn_fast.checkpoint.diffusers_folder import find_pipeline
 from ncsn_fast.checkpoint.infer import (
-    Description,
     apply_config,
     apply_published,
     describe,
     fits_ladder,
     refuse_lidar_fork,
 )
+from ncsn_fast.checkpoint.load_sigma_network import (
+    Given,
+    load_native,
+    load_pipeline,
+    load_score_sde,
+)
 from ncsn_fast.checkpoint.locate import find_checkpoint, find_config
 from ncsn_fast.checkpoint.native import describe_native, is_safetensors, read_safetensors
 from ncsn_fast.checkpoint.torch_file import named_tensors, read_torch_file
-from ncsn_fast.checkpoint.weights import Weights, choose_weights
+from ncsn_fast.checkpoint.weights import NCSNPP_MARK, choose_weights, split_off_sigmas
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.ladder import step_size_for_new_ladder
-from ncsn_fast.models.model import ScoreNetwork, assemble, convolutions, skeleton
-from ncsn_fast.models.recognise import check_finite, recognise
+from ncsn_fast.models.model import assemble, convolutions, skeleton
+from ncsn_fast.models.recognise import recognise
 from ncsn_fast.models.settings import Ladder, as_ladder, as_shape
+from ncsn_fast.models.sigma_network import Network
+from ncsn_fast.models.weight_checks import check_finite
 
 
 def load(
@@ -44,25 +53,52 @@ def load(
     activation: str | None = None,
     padding: str | None = None,
     divide_by_sigma: bool | None = None,
-) -> ScoreNetwork:
-    """Read a checkpoint file, a run folder or a bundled model ("fashion").
+    sde: str | None = None,
+    snr: float | None = None,
+    module: nn.Module | None = None,
+) -> Network:
+    """Read a checkpoint, a run folder, a diffusers pipeline, "hf://owner/name" or "fashion".
 
-    `config` defaults to the one stored in or beside the checkpoint; False reads none. `ema`
-    defaults to the EMA weights where there are some. `entry` names one of several sets of weights
-    in a file. The other options say what weights cannot, and win over any config. Print the result
-    to see what was read and what was assumed.
+    `ema` defaults to the EMA weights where there are some. `entry` names one of several sets of
+    weights in a file. `shape` and `sigmas` say what weights may not. Print the result to see what
+    was read and what was assumed.
+
+    For NCSN and NCSNv2, `config` defaults to the one stored in or beside the checkpoint, and False
+    reads none. `input_transform`, `activation`, `padding` and `divide_by_sigma` win over it.
+    For NCSN++, `sde="ve"` vouches for a discrete checkpoint, and `snr` is its sampler's.
+    For a run of your own module, `module` is one of the same class, which is copied.
     """
     check_flags(ema=ema, divide_by_sigma=divide_by_sigma)
+    for_ncsn = {
+        "config": config or None,
+        "input_transform": None if input_transform is ... else input_transform,
+        "activation": activation,
+        "padding": padding,
+        "divide_by_sigma": divide_by_sigma,
+    }
+    given = Given(shape, sigmas, snr, module)
+    if folder := find_pipeline(source):
+        refuse_options("a diffusers pipeline", **for_ncsn, ema=ema, entry=entry, sde=sde)
+        return load_pipeline(folder, given).to(device)
+
     path = find_checkpoint(source)
     stored, header = (
         read_safetensors(path) if is_safetensors(path) else (read_torch_file(path), None)
     )
     tensors = named_tensors(stored)
+    if header is not None and "family" in header:
+        refuse_options("this network", **for_ncsn, entry=entry)
+        return load_native(tensors, header, path, ema, given).to(device)
     if header is not None:  # a training run also holds the optimizer's tensors
         tensors = {key: t for key, t in tensors.items() if key.rpartition("/")[0] in ("", "ema")}
     choose = partial(choose_weights, tensors, entry=entry, file_name=str(path))
     chosen = choose(ema=ema)
-    stored_sigmas, weights = _split_off_sigmas(chosen.weights)
+    if NCSNPP_MARK in chosen.weights:
+        refuse_options("NCSN++", **for_ncsn)
+        return load_score_sde(chosen, path, sde, given).to(device)
+
+    refuse_options("NCSN or NCSNv2", sde=sde, snr=snr, module=module)
+    stored_sigmas, weights = split_off_sigmas(chosen.weights)
     architecture = recognise(weights)
     if header is None:
         description = describe(architecture, stored_sigmas)
@@ -82,9 +118,9 @@ def load(
     if ema is None and fields.get("model.ema") is False:
         with suppress(ValueError):  # the file may hold nothing but the average
             chosen = choose(ema=False)
-            weights = _split_off_sigmas(chosen.weights)[1]
+            weights = split_off_sigmas(chosen.weights)[1]
     check_finite(weights)
-    description.origins["weights"] = f"{'EMA weights ' * chosen.is_average}from {path.name}"
+    description.origins["weights"] = chosen.origin(path)
     apply_config(description, fields, config_name)
     if sigmas is not None:
         _replace_ladder(description, as_ladder(sigmas))
@@ -118,11 +154,7 @@ def circular_convs(architecture: Architecture, padding: str) -> frozenset[str]:
     return patterns[padding]
 
 
-def _split_off_sigmas(weights: Weights) -> tuple[Tensor | None, Weights]:
-    return weights.get("sigmas"), {name: w for name, w in weights.items() if name != "sigmas"}
-
-
-def _replace_ladder(description: Description, sigmas: Tensor) -> None:
+def _replace_ladder(description: Description[Architecture], sigmas: Tensor) -> None:
     old, sampling = description.sigmas, description.sampling
     description.set("given", sigmas=sigmas)
     if old is not None:
@@ -131,7 +163,7 @@ def _replace_ladder(description: Description, sigmas: Tensor) -> None:
             description.set("chosen for the given sigmas", step_size=step)
 
 
-def _check(description: Description, weights_hold_sigmas: bool) -> None:
+def _check(description: Description[Architecture], weights_hold_sigmas: bool) -> None:
     architecture, sigmas = description.architecture, description.sigmas
     if description.sampling.shape:
         architecture.check_shape(description.sampling.shape)

@@ -10,14 +10,22 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from ncsn_fast.checkpoint.infer import FUNCTION_CHOICES, Description
+from ncsn_fast.checkpoint.description import Description
+from ncsn_fast.checkpoint.infer import FUNCTION_CHOICES
 from ncsn_fast.files import atomic_write, reading_json
 from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.diffusers_unet import DiffusersArchitecture
+from ncsn_fast.models.ncsnpp import NcsnppArchitecture
+from ncsn_fast.models.own_network import OwnArchitecture
 from ncsn_fast.models.settings import SamplingSettings, in_units_of
+from ncsn_fast.models.sigma_network import SigmaArchitecture
 
 FORMAT_VERSION = 2
 HEADER_KEY = "ncsn_fast"
 WEIGHTS_TELL = ("channels", "width", "depth", "norm_levels", "norm_keeps_means")
+FAMILIES = {
+    kind.family: kind for kind in (NcsnppArchitecture, DiffusersArchitecture, OwnArchitecture)
+}
 
 
 def is_safetensors(path: Path) -> bool:
@@ -29,8 +37,12 @@ def write_native(
     path: Path, description: Description, tensors: Mapping[str, Tensor], **extra: object
 ) -> None:
     architecture = description.architecture
-    fields = asdict(architecture) | {"circular_convs": sorted(architecture.circular_convs)}
-    del fields["input_range"]  # it follows from the data range
+    fields = asdict(architecture)
+    if isinstance(architecture, Architecture):
+        fields["circular_convs"] = sorted(architecture.circular_convs)
+        del fields["input_range"]  # it follows from the data range
+    else:
+        extra["family"] = architecture.family
     header = {
         "format_version": FORMAT_VERSION,
         "architecture": fields,
@@ -39,7 +51,9 @@ def write_native(
     }
     if description.sigmas is not None:
         tensors = {**tensors, "sigmas": description.sigmas}
-    stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    stored = {
+        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
+    }
     with atomic_write(path) as file:
         file.write(safetensors.torch.save(stored, {HEADER_KEY: json.dumps(header)}))
 
@@ -73,19 +87,13 @@ def group(tensors: Mapping[str, Tensor], name: str = "") -> dict[str, Tensor]:
 
 def describe_native(
     header: Mapping[str, Any], of_weights: Architecture, sigmas: Tensor | None, path: Path
-) -> Description:
+) -> Description[Architecture]:
     with reading_json(path):
         fields = header["architecture"]
         architecture = Architecture(
             **fields | {"circular_convs": frozenset(fields["circular_convs"])}
         )
-        sampling: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in header["sampling"].items()
-            if value is not None
-        }
-        settings = SamplingSettings(**sampling)
-        replace(settings, step_size=None).check()  # an option can still replace a bad step size
+        settings = _sampling_settings(header)
         for name in WEIGHTS_TELL:
             if getattr(architecture, name) != getattr(of_weights, name):
                 raise ValueError(f"its {name} is not that of the weights")
@@ -94,6 +102,29 @@ def describe_native(
         sigmas, settings = in_units_of(
             settings.data_range[1] - settings.data_range[0], sigmas, settings
         )
-    known = [*FUNCTION_CHOICES, *sampling, *([] if sigmas is None else ["sigmas"])]
-    origins = dict.fromkeys(known, "from the file")
-    return Description(architecture, sigmas, settings, origins)
+    return _from_the_file(Description(architecture, sigmas, settings), *FUNCTION_CHOICES)
+
+
+def describe_sigma_network(
+    header: Mapping[str, Any], sigmas: Tensor | None, path: Path
+) -> Description[SigmaArchitecture]:
+    """For a header that names a family. Those of NCSN and NCSNv2 name none."""
+    with reading_json(path):
+        architecture = FAMILIES[header["family"]](**_with_tuples(header["architecture"]))
+        return _from_the_file(Description(architecture, sigmas, _sampling_settings(header)))
+
+
+def _sampling_settings(header: Mapping[str, Any]) -> SamplingSettings:
+    settings = SamplingSettings(**_with_tuples(header["sampling"]))
+    replace(settings, step_size=None).check()  # an option can still replace a bad step size
+    return settings
+
+
+def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+
+
+def _from_the_file(description: Description, *also: str) -> Description:
+    values = {"sigmas": description.sigmas, **asdict(description.sampling)}
+    known = [*also, *(name for name, value in values.items() if value is not None)]
+    return replace(description, origins=dict.fromkeys(known, "from the file"))

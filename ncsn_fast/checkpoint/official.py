@@ -11,9 +11,11 @@ import yaml
 from torch import Tensor
 
 from ncsn_fast.checkpoint.config import read_config
-from ncsn_fast.checkpoint.infer import SAMPLING_FIELDS, Description
+from ncsn_fast.checkpoint.description import Description
+from ncsn_fast.checkpoint.infer import SAMPLING_FIELDS
 from ncsn_fast.checkpoint.locate import model_files
 from ncsn_fast.files import atomic_write
+from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.settings import geometric_ladder, same_ladder, uniform_ladder
 
 SIGNATURE = b"# Written by ncsn_fast\n"
@@ -62,7 +64,9 @@ RUNNER_SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def write_official(path: Path, description: Description, weights: Mapping[str, Tensor]) -> None:
+def write_official(
+    path: Path, description: Description[Architecture], weights: Mapping[str, Tensor]
+) -> None:
     own, config_path = _config(description, path), path.with_name("config.yml")
     config: Any = {name: rest | own.get(name, {}) for name, rest in RUNNER_SETTINGS.items()}
     if description.architecture.conditional:  # the 2019 runner reads objects, and NCSNv2's dicts
@@ -101,7 +105,7 @@ def _is_our_export_of(config: object, path: Path) -> bool:
     return is_ours and held | {"data.dataset": ""} == wanted | {"data.dataset": ""}
 
 
-def _config(description: Description, path: Path) -> dict[str, dict[str, Any]]:
+def _config(description: Description[Architecture], path: Path) -> dict[str, dict[str, Any]]:
     architecture, sigmas, sampling = (
         description.architecture,
         description.sigmas,

@@ -2,45 +2,62 @@
 
 import hashlib
 from pathlib import Path
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ncsn_fast.checkpoint.config import is_config, read_config
-from ncsn_fast.checkpoint.infer import Description, apply_config, apply_published, describe
+from ncsn_fast.checkpoint.description import Description
+from ncsn_fast.checkpoint.infer import apply_config, apply_published, describe
 from ncsn_fast.checkpoint.native import is_safetensors, read_safetensors, write_native
 from ncsn_fast.checkpoint.official import write_official
+from ncsn_fast.checkpoint.score_sde import write_score_sde
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.equivalence import read_architecture
 from ncsn_fast.models.live import nominal_architecture, unwrap
 from ncsn_fast.models.model import ScoreNetwork
 from ncsn_fast.models.settings import as_ladder
+from ncsn_fast.models.sigma_network import SigmaNetwork
 
 
 def save(model: nn.Module, path: str | Path) -> None:
     """Write weights, ladder and sampling settings, all or nothing.
 
-    A path that ends in .pth or .pt gets the official layout, with a config.yml beside it. Any
-    other gets one safetensors file.
+    A path that ends in .pth or .pt gets the official layout, for NCSN and NCSNv2 with a config.yml
+    beside it. Any other gets one safetensors file.
     """
     module, path = unwrap(model), Path(path).expanduser()
     if path.is_file() and is_safetensors(path) and "training" in (read_safetensors(path)[1] or {}):
         raise FileExistsError(f"{path} holds a training run's state: save under another name")
-    named = nominal_architecture(module)
-    shape = (named and describe_module(module, named).sampling.shape) or (0, 0, 0)
-    description = describe_module(module, read_architecture(module, shape[-2:]))
+    is_official = path.suffix in (".pth", ".pt")
+    description = describe_exactly(module)
     description.sampling.check()
-    write = write_official if path.suffix in (".pth", ".pt") else write_native
-    write(path, description, dict(module.named_parameters()))
+    write = write_score_sde if isinstance(module, SigmaNetwork) else write_official
+    (write if is_official else write_native)(path, description, stored_weights(module))
+
+
+def stored_weights(module: nn.Module) -> dict[str, Tensor]:
+    return module.weights() if isinstance(module, SigmaNetwork) else dict(module.named_parameters())
 
 
 def weights_digest(module: nn.Module) -> str:
     digest = hashlib.sha256()
-    for _, weight in sorted(module.named_parameters(), key=lambda item: item[0]):
+    for _, weight in sorted(stored_weights(module).items(), key=lambda item: item[0]):
         digest.update(weight.detach().float().cpu().contiguous().numpy().data)
     return digest.hexdigest()[:16]
 
 
-def describe_module(module: nn.Module, architecture: Architecture) -> Description:
+def describe_exactly(module: nn.Module) -> Description[Any]:
+    """Refuses a module that computes anything other than the network that this describes."""
+    if isinstance(module, SigmaNetwork):
+        ladder = as_ladder(module.sigmas)
+        return Description(module.architecture, ladder, module.sampling, module.origins)
+    named = nominal_architecture(module)
+    shape = (named and describe_module(module, named).sampling.shape) or (0, 0, 0)
+    return describe_module(module, read_architecture(module, shape[-2:]))
+
+
+def describe_module(module: nn.Module, architecture: Architecture) -> Description[Architecture]:
     """The settings that our model carries, or that an official module's config and ladder tell."""
     sigmas = getattr(module, "sigmas", None)
     if isinstance(module, ScoreNetwork):

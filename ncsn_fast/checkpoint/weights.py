@@ -3,16 +3,20 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ncsn_fast.checkpoint.score_sde import UNTRAINED_WEIGHT, recognise_ncsnpp
 from ncsn_fast.models.model import skeleton
 from ncsn_fast.models.recognise import recognise
 
 Weights = dict[str, Tensor]
 
-FIRST_WEIGHT = "begin_conv.weight"
+# A weight that marks where a set lies, for NCSN and NCSNv2 and for NCSN++, and all of their layers.
+NCSN_MARK, NCSNPP_MARK = "begin_conv.weight", "all_modules.1.weight"
+LAYERS = re.compile(r"sigmas|(begin_conv|normalizer|end_conv|res\d+|refine\d+|all_modules)\..*")
 ROLES = {
     **dict.fromkeys(("ema", "shadow", "average", "averaged", "swa", "polyak"), "average"),
     # What EMA libraries call the copy of the raw weights that they keep beside the average.
@@ -26,6 +30,9 @@ class WeightSet:
     entry: str  # where it lies in the file
     weights: Weights  # by their names in the network, perhaps with "sigmas"
     is_average: bool
+
+    def origin(self, path: Path) -> str:
+        return f"{'EMA weights ' * self.is_average}from {path.name}"
 
 
 def choose_weights(
@@ -58,6 +65,10 @@ def choose_weights(
     return replace(chosen[0], weights=rest | chosen[0].weights)
 
 
+def split_off_sigmas(weights: Weights) -> tuple[Tensor | None, Weights]:
+    return weights.get("sigmas"), {name: w for name, w in weights.items() if name != "sigmas"}
+
+
 def without_prefixes(weights: Mapping[str, Tensor]) -> Weights:
     """Drop what DataParallel, DDP and `torch.compile` put before each key."""
     return {re.sub(r"^(module\.|_orig_mod\.)+", "", key): value for key, value in weights.items()}
@@ -65,11 +76,12 @@ def without_prefixes(weights: Mapping[str, Tensor]) -> Weights:
 
 def _find_sets(tensors: Mapping[str, Tensor]) -> tuple[list[WeightSet], list[str]]:
     """The sets, and the keys of any tensors marked as an average that none of them holds."""
-    prefixes = [key.removesuffix(FIRST_WEIGHT) for key in tensors if key.endswith(FIRST_WEIGHT)]
+    mark = NCSNPP_MARK if any(key.endswith(NCSNPP_MARK) for key in tensors) else NCSN_MARK
+    prefixes = [key.removesuffix(mark) for key in tensors if key.endswith(mark)]
     if not prefixes:
         recognise(tensors)  # raises, and says what the weights look like
     first = _keys_under(prefixes[0], tensors, prefixes)
-    copies = _renamed_copies(tensors, {name: tensors[key] for name, key in first.items()})
+    copies = _renamed_copies(tensors, {name: tensors[key] for name, key in first.items()}, mark)
     # prefix -> name in the network -> key
     keys = {
         prefix: _keys_under(prefix, tensors, [*prefixes, *copies]) for prefix in prefixes
@@ -83,7 +95,7 @@ def _find_sets(tensors: Mapping[str, Tensor]) -> tuple[list[WeightSet], list[str
         is_average = (_role(prefix) or unmarked) == "average"
         sets.append(WeightSet(prefix.rstrip("./") or ".", weights, is_average))
     read = {key for held in keys.values() for key in held.values()}
-    least = tensors[prefixes[0] + FIRST_WEIGHT].numel()  # which an EMA's counters are far below
+    least = tensors[prefixes[0] + mark].numel()  # which an EMA's counters are far below
     unread = [key for key, tensor in tensors.items() if tensor.numel() >= least and key not in read]
     return sets, [key for key in unread if _role(key) == "average" and "exp_avg" not in key]
 
@@ -96,22 +108,30 @@ def _keys_under(prefix: str, tensors: Mapping[str, Tensor], others: list[str]) -
     return {name: prefix + name for name in names if not name.startswith(branches)}
 
 
-def _renamed_copies(tensors: Mapping[str, Tensor], like: Weights) -> dict[str, dict[str, str]]:
+def _renamed_copies(
+    tensors: Mapping[str, Tensor], like: Weights, mark: str
+) -> dict[str, dict[str, str]]:
     """Sets whose keys have lost their dots, or are only positions in a list."""
-    layers = re.compile(r"sigmas|(begin_conv|normalizer|end_conv|res\d+|refine\d+)\..*")
-    like = {name: tensor for name, tensor in like.items() if layers.fullmatch(name)}
+    like = {name: tensor for name, tensor in like.items() if LAYERS.fullmatch(name)}
     parameters = [name for name in like if name != "sigmas"]
     if parameters == sorted(parameters):  # as safetensors stores them, so their order is lost
-        network = skeleton(recognise({name: like[name] for name in parameters}))
-        parameters = [name for name, _ in network.named_parameters()]
+        weights = {name: like[name] for name in parameters}
+        with torch.device("meta"):
+            network = (
+                skeleton(recognise(weights))
+                if mark == NCSN_MARK
+                else recognise_ncsnpp(weights).build()
+            )
+        parameters = [name for name, _ in network.named_parameters() if name in like]
+    trained = [name for name in parameters if name != UNTRAINED_WEIGHT]
     spellings = [
         {name: name.replace(".", "") for name in parameters},
         {name: name.replace(".", "_") for name in parameters},
-        *({name: str(k) for k, name in enumerate(order)} for order in (parameters, like)),
+        *({name: str(k) for k, name in enumerate(order)} for order in (trained, parameters, like)),
     ]
     copies = {}
     for spelling in spellings:
-        first = spelling[FIRST_WEIGHT]
+        first = spelling[mark]
         for prefix in (key.removesuffix(first) for key in tensors if key.endswith(first)):
             if all(
                 getattr(tensors.get(prefix + key), "shape", None) == like[name].shape

@@ -17,7 +17,7 @@ from ncsn_fast.cli.options import (
     take_model,
 )
 
-STAND_IN_SIDE = 64
+STAND_IN_SIDE = 128  # which every released network can halve as often as it needs
 
 
 @click.command()
@@ -30,6 +30,7 @@ def info(precision: str | None, backend: str | None, device: str | None, **optio
     ncsn-fast info fashion
     """
     from ncsn_fast.backends.choice import choose, resolve_device
+    from ncsn_fast.checkpoint.save import describe_exactly
     from ncsn_fast.compiler.summary import listing
     from ncsn_fast.models.score_graph import score_plan
 
@@ -38,7 +39,7 @@ def info(precision: str | None, backend: str | None, device: str | None, **optio
         f"{model}\n\nback end: {choose(resolve_device(device, backend), backend, precision)}"
     )
     height, width = model.sampling.shape[1:] if model.sampling.shape else (STAND_IN_SIDE,) * 2
-    plan = score_plan(model, (1, model.begin_conv.in_channels, height, width))
+    plan = score_plan(model, (1, describe_exactly(model).architecture.channels, height, width))
     click.echo(f"\nplan at {height}x{width}:\n{listing(plan)}")
 
 

@@ -10,12 +10,22 @@ import click
 from ncsn_fast.limits import MOST_EVALUATIONS, MOST_LEVELS
 
 if TYPE_CHECKING:
-    from ncsn_fast.models.model import ScoreNetwork
+    from ncsn_fast.models.sigma_network import Network
 
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
 STEPS = click.IntRange(1, MOST_EVALUATIONS - 1)
-LOAD_NAMES = ("ema", "entry", "shape", "sigmas", "activation", "padding", "divide_by_sigma")
+LOAD_NAMES = (
+    "ema",
+    "entry",
+    "shape",
+    "sigmas",
+    "activation",
+    "padding",
+    "divide_by_sigma",
+    "sde",
+    "snr",
+)
 
 
 def sizes(text: str) -> tuple[int, ...]:
@@ -70,6 +80,8 @@ model_options = together(
     click.option("--activation", help="elu, relu, lrelu or swish."),
     click.option("--padding", help="zeros, circular or circular_ends."),
     switch("divide-by-sigma", "Whether the network divides its output by sigma."),
+    click.option("--sde", help="ve, for a discrete NCSN++ checkpoint."),
+    click.option("--snr", type=float, help="The signal-to-noise ratio of NCSN++'s corrector."),
 )
 engine_options = together(
     click.option("--precision", help="fp32, fp16 or fp8. Default: fp16 on a GPU."),
@@ -79,8 +91,8 @@ engine_options = together(
 chain_options = together(
     click.option("--seed", type=int, default=0, show_default=True),
     click.option("--first", type=click.IntRange(min=0), default=0, help="The first image's index."),
-    click.option("--method", help="langevin (the published chain), fast or consistent."),
-    click.option("--evaluations", type=STEPS, help="The budget of fast and consistent."),
+    click.option("--method", help="fast, or another by name. Default: the published chain."),
+    click.option("--evaluations", type=STEPS, help="Of the network, for each image."),
     step_options,
     switch("denoise", "End with a denoising step."),
     switch("clamp", "Default: for pictures only."),
@@ -90,7 +102,7 @@ chain_options = together(
 )
 
 
-def take_model(options: dict[str, Any]) -> "ScoreNetwork":
+def take_model(options: dict[str, Any]) -> "Network":
     """Load the model, and remove `model_options` from the dict."""
     from ncsn_fast.checkpoint.load import load
 

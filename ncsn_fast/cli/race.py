@@ -4,29 +4,30 @@ import copy
 import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from ncsn_fast.models.model import ScoreNetwork
+from ncsn_fast.models.sigma_network import Network
+from ncsn_fast.sampling.methods import make_schedule
+from ncsn_fast.sampling.resolved_model import resolve_model
 from ncsn_fast.sampling.sampler import Sampler
-from ncsn_fast.sampling.schedule import Step
+from ncsn_fast.sampling.schedule import Schedule, Step
 from ncsn_fast.score_matching import langevin_dynamics
 
 STEPS, STEP_SIZE = 4, 1e-6
 
 
-def race(model: ScoreNetwork, batch_size: int | None, seconds: float, **options: Any) -> str:
+def race(model: Network, batch_size: int | None, seconds: float, **options: Any) -> str:
     """A table of times. The steps are at the top level, and cost what any other step does."""
-    sampler = Sampler(
-        model, seed=0, steps_per_level=STEPS, step_size=STEP_SIZE, batch_size=batch_size, **options
-    )
-    step_size = STEP_SIZE * sampler.space.unit**2
-    sampler.schedule = replace(sampler.schedule, steps=[Step(0, step_size)] * STEPS)
+    resolved = resolve_model(model)
+    top, step_size = resolved.ladder(None)[0].item(), STEP_SIZE * resolved.space.unit**2
+    schedule = Schedule([Step(top, step_size)] * STEPS)
+    sampler = Sampler(resolved, seed=0, schedule=schedule, batch_size=batch_size, **options)
     batch, device = batch_size or sampler.steppers.chunk_size, sampler.choice.device
     eager, x = copy.deepcopy(model).to(device), torch.rand(batch, *sampler.shape, device=device)
-    labels = torch.zeros(batch, dtype=torch.int64, device=device)
+    labels = torch.full((batch,), top if resolved.sees_sigma else 0, device=device)
     runs: dict[str, Callable[[], object]] = {
         "ncsn_fast": lambda: sampler.collect(range(batch), progress=False),
         "eager loop": lambda: langevin_dynamics(
@@ -37,8 +38,8 @@ def race(model: ScoreNetwork, batch_size: int | None, seconds: float, **options:
     lines = [f"{model.title}, batch {batch} of {sampler.shape}, {sampler.steppers.choice}"]
     for name, taken in each.items():
         line = f"{name:<11} {1000 * taken:10.3f} ms an image-evaluation"
-        if model.sampling.steps_per_level:
-            chain = model.sampling.steps_per_level * len(sampler.schedule.sigmas)
+        with suppress(ValueError):  # the model may not tell its published chain
+            chain = len(make_schedule(resolved).steps)
             line += f", so about {1 / (taken * chain):.3g} images/s over {chain} steps"
         lines.append(line)
     return "\n".join([*lines, f"{each['eager loop'] / each['ncsn_fast']:.1f}x faster"])

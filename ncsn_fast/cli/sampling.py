@@ -17,7 +17,7 @@ from ncsn_fast.cli.options import (
 from ncsn_fast.limits import MOST_COMPLETIONS, MOST_IMAGES_A_COMMAND
 
 if TYPE_CHECKING:
-    from ncsn_fast.models.model import ScoreNetwork
+    from ncsn_fast.models.sigma_network import Network
     from ncsn_fast.processes import Place
     from ncsn_fast.sampling.to_disk.job import Job
 
@@ -119,9 +119,7 @@ def inpaint(images: Path, mask: Path, out: Path, progress: bool | None, **option
     _run(inpainting_job(task, out), model, place, out, progress)
 
 
-def _run(
-    job: "Job", model: "ScoreNetwork", place: "Place", out: Path, progress: bool | None
-) -> bool:
+def _run(job: "Job", model: "Network", place: "Place", out: Path, progress: bool | None) -> bool:
     """Draw this process's share, and say what it did. Returns whether the output is whole."""
     drawn, whole = job.run(place, progress)
     click.echo(f"{drawn} new images in {out}" + f" from rank {place.rank}" * (place.world > 1))

@@ -13,8 +13,9 @@ from ncsn_fast.compiler.plan import make_plan
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.live import nominal_architecture
 from ncsn_fast.models.model import ScoreNetwork, skeleton
-from ncsn_fast.models.recognise import check_finite, recognise
+from ncsn_fast.models.recognise import recognise
 from ncsn_fast.models.score_graph import read_score_graph, score_call
+from ncsn_fast.models.weight_checks import check_finite
 from ncsn_fast.recording.graph import Node, evaluate
 from ncsn_fast.recording.record import Recording, record
 

@@ -23,10 +23,6 @@ def largest_distance(images: Tensor) -> float:
 
 def choose_ladder(top_sigma: float, values: int) -> Tensor:
     """For images of `values` numbers: levels whose noise shells overlap by LEVEL_OVERLAP."""
-    if top_sigma <= LOWEST_SIGMA:
-        raise ValueError(
-            f"no two images are over {LOWEST_SIGMA} apart: scale the data up, or pass sigmas="
-        )
     low, high, cdf = 1.0, 10.0, NormalDist().cdf
     for _ in range(60):
         ratio = (low + high) / 2

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -111,7 +112,6 @@ class ScoreNetwork(nn.Module):
         circular = sum(conv.padding_mode == "circular" for conv in convolutions(self).values())
         transform = "logit" if self.logit_transform else "rescaled" if self.rescaled else "none"
         values = {
-            "weights": f"{sum(weight.numel() for weight in self.parameters()):,} parameters",
             "sigmas": None if sigmas is None else describe_ladder(sigmas),
             "activation": type(self.act).__name__,
             "padding": f"circular in {circular} convolutions" if circular else "zeros",
@@ -119,13 +119,18 @@ class ScoreNetwork(nn.Module):
             "divide_by_sigma": self.divide_by_sigma,
             **asdict(self.sampling),
         }
-        values = {k: v for k, v in values.items() if v or k not in ("data_range", "is_complex")}
-        lines = [
-            f"  {name:<16} {'unknown' if value is None else value!s:<30} "
-            f"{self.origins.get(name, '')}".rstrip()
-            for name, value in values.items()
-        ]
-        return "\n".join([self.title, *lines])
+        optional = "data_range", "is_complex", "snr", "variance", "clip"
+        return described_settings(self, {k: v for k, v in values.items() if v or k not in optional})
+
+
+def described_settings(model: Any, values: Mapping[str, object]) -> str:
+    """The model's title, and a line for each setting with where it came from."""
+    count = f"{sum(weight.numel() for weight in model.parameters()):,} parameters"
+    lines = [
+        f"  {name:<16} {'unknown' if value is None else value!s:<30} {model.origins.get(name, '')}"
+        for name, value in {"weights": count, **values}.items()
+    ]
+    return "\n".join([model.title, *map(str.rstrip, lines)])
 
 
 def describe_ladder(sigmas: Tensor) -> str:

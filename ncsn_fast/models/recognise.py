@@ -2,15 +2,15 @@
 
 from collections.abc import Collection, Mapping
 
-import torch
 from torch import Tensor
 
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.model import skeleton
+from ncsn_fast.models.weight_checks import check_layout, some_of
 
 # A part of a key that only another family of score or diffusion networks has.
 OTHER_FAMILIES = {
-    "all_modules.": "NCSN++ or DDPM++ (score_sde)",
+    "down_blocks.": "a network from diffusers, so name its pipeline's folder",
     "temb.": "a DDPM U-Net",
     "time_embed": "a DDPM U-Net",
     "time_mlp": "a DDPM U-Net",
@@ -23,8 +23,8 @@ def recognise(weights: Mapping[str, Tensor]) -> Architecture:
     if first is None:
         families = (name for key in weights for part, name in OTHER_FAMILIES.items() if part in key)
         family = next(families, None)
-        found = f"they look like {family}" if family else f"their keys are {_some(list(weights))}"
-        raise ValueError(f"these are not NCSN or NCSNv2 weights: {found}")
+        found = f"they look like {family}" if family else f"their keys are {some_of(list(weights))}"
+        raise ValueError(f"these are not NCSN, NCSNv2 or NCSN++ weights: {found}")
     if first.ndim != 4:
         raise ValueError(f"these weights are of {first.ndim - 2}-D convolutions, not of 2-D ones")
     width, channels = first.shape[:2]
@@ -38,7 +38,7 @@ def recognise(weights: Mapping[str, Tensor]) -> Architecture:
     architecture = architecture_with(
         channels, width, stages, weights.get("normalizer.embed.weight")
     )
-    _check_layout(architecture, weights)
+    check_layout(dict(skeleton(architecture).named_parameters()), weights, str(architecture))
     return architecture
 
 
@@ -54,35 +54,3 @@ def architecture_with(
         norm_keeps_means=embedding is None or embedding.shape[-1] != 2 * width,
         divide_by_sigma=embedding is None,
     )
-
-
-def check_finite(weights: Mapping[str, Tensor]) -> None:
-    # The extremes carry any NaN or infinity, and take one pass with no temporary.
-    broken = [
-        name
-        for name, weight in weights.items()
-        if not torch.stack(weight.detach().aminmax()).isfinite().all()
-    ]
-    if broken:
-        raise ValueError(f"the weights hold NaN or infinity, in {_some(broken)}")
-
-
-def _check_layout(architecture: Architecture, weights: Mapping[str, Tensor]) -> None:
-    expected = {name: weight.shape for name, weight in skeleton(architecture).named_parameters()}
-    faults = {
-        "missing": [name for name in expected if name not in weights],
-        "unexpected": [name for name in weights if name not in expected],
-        "wrong shape": [
-            f"{name} {list(weights[name].shape)} for {list(shape)}"
-            for name, shape in expected.items()
-            if name in weights and weights[name].shape != shape
-        ],
-    }
-    if any(faults.values()):
-        found = "; ".join(f"{kind}: {_some(names)}" for kind, names in faults.items() if names)
-        raise ValueError(f"the weights do not fit {architecture}: {found}")
-
-
-def _some(names: list[str]) -> str:
-    rest = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(names[:3]) + rest if names else "none"

@@ -11,6 +11,7 @@ from ncsn_fast.compiler.plan import make_plan
 from ncsn_fast.compiler.simplify import simplify
 from ncsn_fast.compiler.vectors import lookup_of
 from ncsn_fast.compiler.views import view_of
+from ncsn_fast.models.sigma_network import SigmaNetwork
 from ncsn_fast.recording.call import Call
 from ncsn_fast.recording.graph import Node, Weight, converted, ordered
 from ncsn_fast.recording.record import Graph, record
@@ -23,11 +24,15 @@ class ScoreGraph(NamedTuple):
     reads_labels: bool  # whether `output` depends on them
 
 
-def score_call(shape: Sequence[int], device: torch.device) -> Call:
-    """`score(x, labels)` with no gradients, for x of this shape. The tensors take no memory."""
-    x, labels = (
-        torch.empty((), dtype=kind, device=device) for kind in (torch.float32, torch.int64)
-    )
+def label_type(score: object) -> torch.dtype:
+    """That of a score's second argument, which is a level's index or sigma itself."""
+    return torch.float32 if isinstance(score, SigmaNetwork) else torch.int64
+
+
+def score_call(shape: Sequence[int], device: torch.device, module: object = None) -> Call:
+    """`module(x, labels)` with no gradients, for x of this shape. The tensors take no memory."""
+    kinds = torch.float32, label_type(module)
+    x, labels = (torch.empty((), dtype=kind, device=device) for kind in kinds)
     with torch.no_grad():
         return Call(
             (x.expand(*shape), labels.expand(shape[0])), {}, in_float32=True, has_values=False
@@ -59,7 +64,7 @@ def _is_sigma(divisor: Node, labels: Node, sigmas: object) -> bool:
 
 def score_plan(module: nn.Module, shape: Sequence[int]) -> Plan:
     """The plan that a chain runs for x of this shape, on the device of the module's weights."""
-    recording = record(module, score_call(shape, next(module.parameters()).device))
+    recording = record(module, score_call(shape, next(module.parameters()).device, module))
     if (graph := recording.graph) is None:
         raise ValueError(f"the module cannot be compiled: {recording.refusal}")
     return make_plan(graph.inputs, [read_score_graph(graph, module).output], graph.device)

@@ -13,6 +13,8 @@ from ncsn_fast.limits import MOST_LEVELS
 
 Ladder = Tensor | np.ndarray | Sequence[float]
 
+LAST_TIME = 1e-5  # where the predictor-corrector chain ends, as time runs from 1 towards 0
+
 
 @dataclass(frozen=True)
 class SamplingSettings:
@@ -26,6 +28,11 @@ class SamplingSettings:
     data_range: tuple[float, float] | None = None
     # Whether the data was complex: channels 2k and 2k + 1 are then real and imaginary parts.
     is_complex: bool | None = None
+    snr: float | None = None  # the corrector's signal-to-noise ratio
+    # A model with a variance, "small" or "large", is a DDPM. With a `clip`, it clamps each
+    # denoised image to that many times the data's range.
+    variance: str | None = None
+    clip: float | None = None
 
     def check(self) -> None:
         """Raise an error for a setting that no chain could use."""
@@ -33,8 +40,11 @@ class SamplingSettings:
             as_shape(self.shape, None)
         if self.steps_per_level is not None:
             whole_number("steps_per_level", self.steps_per_level, 1)
-        if self.step_size is not None:
-            positive_number("step_size", self.step_size)
+        for name in ("step_size", "snr", "clip"):
+            if getattr(self, name) is not None:
+                positive_number(name, getattr(self, name))
+        if self.variance not in (None, "small", "large"):
+            raise ValueError(f"variance is {self.variance!r}; choose from 'small' and 'large'")
         check_flags(denoise=self.denoise, is_complex=self.is_complex)
         if self.data_range is not None:
             low, high = self.data_range

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ncsn_fast.backends.interface import Backend, ChainState
+from ncsn_fast.backends.interface import Backend, ChainState, UpdateKind
 from ncsn_fast.compiler.operations import Plan
 
 
@@ -15,8 +15,7 @@ class Work(NamedTuple):
     plan: Plan
     precision: str
     chunk: int  # the most images that a fused stage takes at a time
-    updates: bool = False  # whether the plan is `score(x, labels)`, and a Langevin update follows
-    masked: bool = False  # whether that update imposes known pixels
+    update: UpdateKind | None = None  # what follows the plan, if that is a chain's score
 
 
 class CapturedProgram:
@@ -29,11 +28,11 @@ class CapturedProgram:
         self.state: ChainState | None = None
         # Recorded after each use, since the next caller may be on another stream.
         self.done = torch.cuda.Event() if backend.device.type == "cuda" else None
-        if not work.updates:
+        if work.update is None:
             self.replay = backend.capture(program.run)
             return
         (x, labels), (output,) = program.inputs, program.outputs
-        self.state = state = ChainState.blank(x, work.masked)
+        self.state = state = ChainState.blank(x, work.update)
         label = state.row[0].copy_(labels[0])
 
         def step() -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -67,8 +68,9 @@ class Inpainting:
             raise ValueError("one mask cannot fit pictures of several sizes")
         first = whole_number("first", first)
         self.indices = range(first, first + len(images) * self.completions)
+        settings = replace(resolved.sampling, is_complex=images.is_complex)
+        resolved = replace(resolved, sampling=settings)
         self.sampler = sampler = Sampler(resolved, shape=images.shape, **options)
-        sampler.is_complex = images.is_complex
 
         parts = 2 if images.is_complex else 1  # a complex channel's two parts share their mask
         shape = torch.Size([len(images), images.shape[0] // parts, *images.shape[1:]])

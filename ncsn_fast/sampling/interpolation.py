@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ncsn_fast.arguments import whole_number
+from ncsn_fast.arguments import refuse_options, whole_number
 from ncsn_fast.backends import philox
 from ncsn_fast.sampling.chain import StepInfo
 from ncsn_fast.sampling.resolved_model import Model
@@ -18,27 +18,32 @@ from ncsn_fast.sampling.sampler import Sampler
 def interpolate(
     model: Model, n: int = 8, *, first: int = 0, progress: bool | None = None, **options: Any
 ) -> Tensor:
-    """n images from one start, with noise cos(t) p + sin(t) q for t from 0 to pi / 2.
+    """n images whose noise is cos(t) p + sin(t) q, for t from 0 to pi / 2.
 
-    p and q are the noise of images `first` and `first + 1`. Other options are `sample`'s.
+    p and q are the noise of images `first` and `first + 1`. A normal start is turned in the same
+    way, and a uniform one is shared. Other options are `sample`'s.
     """
     n, first = whole_number("n", n, 2), whole_number("first", first)
-    sampler = Sampler(model, **options)
-    steps, callback, device = sampler.schedule.steps, sampler.callback, sampler.choice.device
-    key, ends = sampler.key.to(device), torch.tensor([first, first + 1], device=device)
+    refuse_options("interpolate", start_sigma=options.get("start_sigma"))
+    noisy = Sampler(model, **options)
+    steps, start = noisy.schedule.steps, noisy.schedule.start
+    ends = torch.tensor([first, first + 1], device="cpu")
+    draws = lru_cache(maxsize=2)(lambda draw: noisy.normal(ends, draw))
 
-    @lru_cache(maxsize=2)
-    def draws(draw: int) -> Tensor:
-        return philox.normal(key, ends, draw, math.prod(sampler.shape)).view(2, 1, -1)
+    def turned(pair: Tensor, positions: Tensor) -> Tensor:
+        angle = positions.to(pair).view(-1, *[1] * len(noisy.shape)) * (math.pi / 2 / (n - 1))
+        return angle.cos() * pair[0] + angle.sin() * pair[1]
 
     def add_noise(x: Tensor, info: StepInfo) -> Any:
         step = steps[info.step]
-        p, q = step.carry * draws(info.step) + step.noise * draws(info.step + 1)
-        angle = info.indices.to(x)[:, None] * (math.pi / 2 / (n - 1))
-        x += (angle.cos() * p + angle.sin() * q).view_as(x)
-        return callback(x, info) if callback else None
+        ratio = (info.step_size / step.step_size) ** 0.5 if step.adapts else 1
+        x += turned(step.carry * draws(info.step), info.indices)
+        x += ratio * turned(step.noise * draws(info.step + 1), info.indices)
+        return noisy.callback(x, info) if noisy.callback else None
 
-    quiet = [step._replace(noise=0.0, carry=0.0) for step in steps]
-    sampler.schedule, sampler.callback = replace(sampler.schedule, steps=quiet), add_noise
-    start = sampler.uniform(ends[:1])
-    return sampler.collect(range(n), init=start, progress=progress)
+    quiet = replace(noisy.schedule, steps=[step._replace(noise=0.0, carry=0.0) for step in steps])
+    if start is None or start.mean is None:
+        init = noisy.uniform(ends[:1])
+    else:
+        init = start.mean + start.deviation * turned(draws(philox.START_DRAW), torch.arange(n))
+    return noisy.changed(quiet, add_noise).collect(range(n), init=init, progress=progress)

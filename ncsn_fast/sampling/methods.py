@@ -1,35 +1,115 @@
-"""From a method's name and options to its schedule."""
+"""`make_schedule`: from a model and a method's name and options to its schedule."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 import torch
 
-from ncsn_fast.arguments import positive_number, whole_number
-from ncsn_fast.limits import MOST_EVALUATIONS
-from ncsn_fast.models.ladder import STEPS_PER_LEVEL, choose_step_size
-from ncsn_fast.models.settings import SamplingSettings
-from ncsn_fast.sampling.schedule import Schedule, annealed_langevin, denoising
+from ncsn_fast.arguments import check_flags, positive_number, refuse_options, whole_number
+from ncsn_fast.limits import MOST_EVALUATIONS, MOST_LEVELS
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.ladder import STEPS_PER_LEVEL, choose_step_size, step_size_for_new_ladder
+from ncsn_fast.models.settings import Ladder, SamplingSettings
+from ncsn_fast.models.sigma_network import SigmaNetwork
+from ncsn_fast.sampling import ode
+from ncsn_fast.sampling.published_chains import (
+    ancestral,
+    annealed_langevin,
+    denoising,
+    predictor_corrector,
+)
+from ncsn_fast.sampling.resolved_model import Model, ResolvedModel, resolve_model
+from ncsn_fast.sampling.schedule import SIGMA_TOLERANCE, Schedule, Start, Step
 from ncsn_fast.sampling.short_chains import fast_budget, short_chain
 
-METHODS = ("langevin", "fast", "consistent")
+LANGEVIN_METHODS = ("langevin", "fast", "consistent")
+# For networks that see sigma, with the options that each takes beside `evaluations`.
+SIGMA_METHODS = {
+    "predictor_corrector": ("snr", "steps_per_level"),
+    "ancestral": (),
+    "fast": (),
+}
 
 
 def make_schedule(
+    model: Model | ResolvedModel,
+    *,
+    method: str | None = None,
+    evaluations: int | None = None,
+    steps_per_level: int | None = None,
+    step_size: float | None = None,
+    denoise: bool | None = None,
+    snr: float | None = None,
+    sigmas: Ladder | None = None,
+    shape: Sequence[int] | None = None,
+    start_sigma: float | None = None,
+) -> Schedule:
+    """The schedule that `sample` runs with these options. With none, it is the published chain."""
+    check_flags(denoise=denoise)
+    resolved = resolve_model(model)
+    ladder, network, settings = resolved.ladder(sigmas), resolved.score, resolved.sampling
+    levels = ladder.tolist()
+    first = 0 if start_sigma is None else _first_level(levels, start_sigma)
+    options = {
+        "steps_per_level": steps_per_level,
+        "step_size": step_size,
+        "denoise": denoise,
+        "snr": snr,
+    }
+
+    if isinstance(network, SigmaNetwork):
+        method = method or ("ancestral" if settings.variance else "predictor_corrector")
+    if isinstance(network, SigmaNetwork) and method in SIGMA_METHODS:
+        others = {k: v for k, v in options.items() if k not in SIGMA_METHODS[method]}
+        refuse_options(f"this model's method {method!r}", **others)
+        given = {"steps_per_level": steps_per_level, "snr": snr}
+        settings = replace(settings, **{k: v for k, v in given.items() if v is not None})  # type: ignore[arg-type]
+        settings.check()
+        schedule = _sigma_schedule(network, settings, levels[first:], method, evaluations)
+    else:
+        method = method or "langevin"
+        if method not in LANGEVIN_METHODS:
+            methods = {*LANGEVIN_METHODS, *(SIGMA_METHODS if resolved.sees_sigma else ())}
+            raise ValueError(f"method is {method!r}; for this model choose from {sorted(methods)}")
+        refuse_options(f"the method {method!r}", snr=snr)
+        own, architecture = resolved.sigmas, resolved.architecture
+        if isinstance(architecture, Architecture) and own is not None and step_size is None:
+            step_size = step_size_for_new_ladder(settings, own, ladder, architecture.conditional)
+        steps = langevin_steps(
+            settings,
+            levels[first:],
+            resolved.space.unit * math.sqrt(math.prod(resolved.shape(shape))),
+            method=method,
+            evaluations=evaluations,
+            steps_per_level=steps_per_level,
+            step_size=step_size,
+            denoise=denoise,
+            why_unknown=resolved.origins.get("step_size"),
+        )
+        schedule = Schedule(
+            [s._replace(level=(s.level or 0) + first) for s in steps] if first else steps
+        )
+        if resolved.sees_sigma:
+            schedule = replace(schedule, start=_prior(settings, levels[0]))
+    start = schedule.start if start_sigma is None else Start(None, levels[first])
+    return replace(schedule, start=start, sigmas=tuple(levels))
+
+
+def langevin_steps(
     settings: SamplingSettings,
     sigmas: Sequence[float],
     diagonal: float,
     *,
-    method: str | None,
+    method: str,
     evaluations: int | None,
     steps_per_level: int | None,
     step_size: float | None,
     denoise: bool | None,
     why_unknown: str | None = None,
-) -> Schedule:
+) -> list[Step]:
     """`steps_per_level` and `step_size` describe the full chain, which other methods shorten."""
-    method = method or "langevin"
-    if method not in METHODS:
-        raise ValueError(f"method is {method!r}; choose from {list(METHODS)}")
     steps_per_level = settings.steps_per_level if steps_per_level is None else steps_per_level
     step_size = settings.step_size if step_size is None else step_size
     ending = [denoising(sigmas)] if (settings.denoise if denoise is None else denoise) else []
@@ -50,7 +130,7 @@ def make_schedule(
         step_size = choose_step_size(torch.tensor(sigmas), steps_per_level)
     step_size = positive_number("step_size", step_size)
     if method == "langevin":
-        return Schedule(sigmas, annealed_langevin(sigmas, steps_per_level, step_size) + ending)
+        return annealed_langevin(sigmas, steps_per_level, step_size) + ending
 
     full = steps_per_level * len(sigmas)
     if evaluations is None:
@@ -58,5 +138,60 @@ def make_schedule(
         evaluations = max(evaluations, 3)
     count = whole_number("evaluations", evaluations, 3, MOST_EVALUATIONS) - len(ending)
     time = full * step_size / sigmas[-1] ** 2
-    steps = short_chain(sigmas, diagonal, count, time, shares_noise=method == "fast")
-    return Schedule(sigmas, steps + ending)
+    return short_chain(sigmas, diagonal, count, time, shares_noise=method == "fast") + ending
+
+
+def _sigma_schedule(
+    network: SigmaNetwork,
+    settings: SamplingSettings,
+    sigmas: list[float],
+    method: str,
+    evaluations: int | None,
+) -> Schedule:
+    low, high = settings.data_range or (0, 1)
+    middle, half_range, start = (low + high) / 2, (high - low) / 2, _prior(settings, sigmas[0])
+    if method == "fast":
+        count = ode.EVALUATIONS if evaluations is None else evaluations
+        count = whole_number("evaluations", count, 2, MOST_LEVELS + 1)
+        count = count if sigmas[0] > sigmas[-1] else 1  # at the lowest level it can only denoise
+        return Schedule(ode.solver_steps(sigmas[0], sigmas[-1], count, high - low), start)
+    if method == "ancestral":
+        steps = ancestral(
+            _thinned(sigmas, evaluations, 1), settings.variance or "small", half_range
+        )
+        reach = settings.clip and settings.clip * half_range
+        return Schedule(steps, start, (middle - reach, middle + reach) if reach else None)
+    if settings.snr is None:
+        raise ValueError(
+            "pass snr=, the corrector's signal-to-noise ratio, or use method='fast': this is none "
+            "of the released checkpoints, whose values lie between 0.075 and 0.17"
+        )
+    corrections = whole_number(
+        "steps_per_level", settings.steps_per_level or 1, 1, MOST_EVALUATIONS // len(sigmas)
+    )
+    sigmas = _thinned(sigmas, evaluations, corrections + 1)
+    is_continuous = network.architecture.is_continuous
+    return Schedule(predictor_corrector(sigmas, settings.snr, corrections, is_continuous), start)
+
+
+def _prior(settings: SamplingSettings, top: float) -> Start:
+    """DDPM's state starts as a standard normal, and score_sde's as noise alone."""
+    low, high = settings.data_range or (0, 1)
+    if settings.variance:
+        return Start((low + high) / 2, math.hypot(top, (high - low) / 2))
+    return Start(low, top)
+
+
+def _thinned(sigmas: list[float], evaluations: int | None, a_level: int) -> list[float]:
+    """As many of the levels as the budget pays for, evenly spread."""
+    if evaluations is None:
+        return sigmas
+    count = whole_number("evaluations", evaluations, 2 * a_level, a_level * len(sigmas) + 1)
+    return [sigmas[round(place)] for place in np.linspace(0, len(sigmas) - 1, count // a_level)]
+
+
+def _first_level(sigmas: list[float], start_sigma: float) -> int:
+    most = positive_number("start_sigma", start_sigma) * (1 + SIGMA_TOLERANCE)
+    if most < sigmas[-1]:
+        raise ValueError(f"start_sigma is under the lowest noise level, {sigmas[-1]:.4g}")
+    return next(level for level, sigma in enumerate(sigmas) if sigma <= most)

@@ -7,6 +7,7 @@ from ncsn_fast.compiler.operations import Plan
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.score_graph import score_call
 from ncsn_fast.models.settings import as_ladder, same_ladder
+from ncsn_fast.models.sigma_network import SigmaNetwork
 from ncsn_fast.runtime.registry import CompiledCall, known_module
 
 
@@ -27,7 +28,7 @@ class ModuleScore:
         self.shape, self.device = shape[1:], device
         found = self._compiled_call(shape[0])
         if found.recording.may_pass_later:  # a first real call may fill a cache, or import
-            self._outputs([0])
+            self._outputs([module.sigmas[0].item() if isinstance(module, SigmaNetwork) else 0])
             found = self._compiled_call(shape[0])
         self.refusal, self.first_plan = found.recording.refusal, None
         self.ends_in_division = False  # by sigma, which the plans leave to the chain
@@ -66,11 +67,14 @@ class ModuleScore:
         return plan
 
     def _compiled_call(self, batch: int) -> CompiledCall:
-        known, call = known_module(self.module), score_call((batch, *self.shape), self.device)
+        known, call = (
+            known_module(self.module),
+            score_call((batch, *self.shape), self.device, self.module),
+        )
         return known.current(self.module, call) or known.record(self.module, call, True)
 
     @torch.no_grad()
-    def _outputs(self, labels: list[int]) -> list[Tensor]:
+    def _outputs(self, labels: list[float]) -> list[Tensor]:
         """The module's own, on one image."""
         like = next(self.module.parameters(), torch.empty(0, device=self.device))
         x = torch.linspace(0, 1, torch.Size(self.shape).numel()).view(1, *self.shape).to(like)

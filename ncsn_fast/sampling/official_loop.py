@@ -31,7 +31,7 @@ def anneal_Langevin_dynamics(
     if isinstance(scorenet, nn.Module):
         if not isinstance(scorenet, Accelerated):
             scorenet = accelerate(scorenet, frozen=True)  # no user code runs below
-        scorenet = _as_score(scorenet, x_mod, ladder)
+        scorenet = as_score(scorenet, x_mod, ladder)
     x, states = x_mod, []
     for level, sigma in enumerate(ladder):
         labels = torch.full((len(x),), level, device=x.device)
@@ -56,7 +56,7 @@ def anneal_Langevin_dynamics(
     return [x.cpu()] if final_only else states
 
 
-def _as_score(network: Accelerated, x: Tensor, ladder: list[float]) -> Score:
+def as_score(network: Accelerated, x: Tensor, ladder: list[float]) -> Score:
     """Divides by sigma for a fork that leaves that to its sampler."""
     architecture = nominal_architecture(network.module)
     if architecture is None or architecture.conditional or len(ladder) == 1:

@@ -1,5 +1,6 @@
 """Whatever `sample` is given as a model, and what that tells about how to sample it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ncsn_fast.checkpoint.description import Description
 from ncsn_fast.checkpoint.load import load
-from ncsn_fast.checkpoint.save import describe_module
+from ncsn_fast.checkpoint.save import describe_exactly, describe_module
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.live import nominal_architecture, unwrap
 from ncsn_fast.models.model import Score
-from ncsn_fast.models.settings import SamplingSettings
+from ncsn_fast.models.settings import Ladder, SamplingSettings, as_ladder, as_shape
+from ncsn_fast.models.sigma_network import SigmaArchitecture, SigmaNetwork, check_in_range
 from ncsn_fast.runtime.accelerated import Accelerated
+from ncsn_fast.sampling.space import ChainSpace
 
 Model = Score | str | Path
 
@@ -21,13 +25,43 @@ Model = Score | str | Path
 @dataclass(frozen=True)
 class ResolvedModel:
     score: Score
-    architecture: Architecture | None = None  # None unless it is NCSN, NCSNv2 or a fork
+    architecture: Architecture | SigmaArchitecture | None = None  # None if we know nothing of it
     sigmas: Tensor | None = None
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
     origins: dict[str, str] = field(default_factory=dict)
     device: torch.device | None = None  # where it has to run, or is already
     precision: str | None = None
     backend: str | None = None
+
+    @property
+    def sees_sigma(self) -> bool:
+        return isinstance(self.score, SigmaNetwork)
+
+    @property
+    def space(self) -> ChainSpace:
+        transform = self.architecture.input_transform if self.architecture else None
+        return ChainSpace(transform, self.sampling.data_range)
+
+    def ladder(self, given: Ladder | None) -> Tensor:
+        """The noise levels to use: those given, once checked, or else its own."""
+        ladder = self._required("sigmas", self.sigmas if given is None else given)
+        if isinstance(self.architecture, Architecture):
+            self.architecture.check_levels(len(ladder))
+        ladder = as_ladder(ladder)
+        if self.sees_sigma and self.sigmas is not None:
+            check_in_range("sigmas", ladder, self.sigmas)
+        return ladder
+
+    def shape(self, given: Sequence[int] | None) -> tuple[int, ...]:
+        """An image's shape: the one given, once checked, or else its own."""
+        shape = self._required("shape", self.sampling.shape if given is None else given)
+        return as_shape(shape, self.architecture.channels if self.architecture else None)
+
+    def _required(self, name: str, value: Any) -> Any:
+        if value is None:
+            why = self.origins.get(name, "neither the model nor a config tells it")
+            raise ValueError(f"pass {name}=: {why}")
+        return value
 
 
 def resolve_model(model: Model | ResolvedModel) -> ResolvedModel:
@@ -45,13 +79,16 @@ def resolve_model(model: Model | ResolvedModel) -> ResolvedModel:
     weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
     device = None if weight is None else weight.device
     module = unwrap(model) if isinstance(model, nn.Module) else None
-    architecture = None if module is None else nominal_architecture(module)
-    if module is None or architecture is None:
+    known: Description[Any]
+    if isinstance(module, SigmaNetwork):
+        known = describe_exactly(module)
+    elif module is not None and (architecture := nominal_architecture(module)):
+        known = describe_module(module, architecture)
+    else:
         sigmas = getattr(model, "sigmas", getattr(module, "sigmas", None))
         return ResolvedModel(
             model if module is None else module, sigmas=sigmas, device=device, **asked
         )
-    known = describe_module(module, architecture)
     return ResolvedModel(
         module,
         known.architecture,

@@ -1,5 +1,7 @@
 """`sample`: settle the options, then run the chains chunk by chunk."""
 
+import copy
+import inspect
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -8,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ncsn_fast.arguments import check_flags, whole_number
+from ncsn_fast.arguments import check_flags, refuse_options, whole_number
 from ncsn_fast.backends import philox
 from ncsn_fast.backends.choice import choose, resolve_device
 from ncsn_fast.data.arrays import channels_as_complex, complex_as_channels
-from ncsn_fast.models.ladder import step_size_for_new_ladder
-from ncsn_fast.models.settings import Ladder, as_ladder, as_shape
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.settings import Ladder
+from ncsn_fast.models.sigma_network import check_in_range
 from ncsn_fast.progress import progress_bar, showing_setup
 from ncsn_fast.runtime.chunks import in_chunks
 from ncsn_fast.runtime.registry import known_module
@@ -21,7 +24,7 @@ from ncsn_fast.sampling.chain import Callback, Chain
 from ncsn_fast.sampling.methods import make_schedule
 from ncsn_fast.sampling.module_score import ModuleScore
 from ncsn_fast.sampling.resolved_model import Model, ResolvedModel, resolve_model
-from ncsn_fast.sampling.space import ChainSpace
+from ncsn_fast.sampling.schedule import Schedule
 from ncsn_fast.sampling.steppers import FunctionSteppers, FusedSteppers, Steppers
 
 PROGRESS_FORMAT = "{l_bar}{bar}| {n:.0f}/{total} [{elapsed}<{remaining}, {rate_noinv_fmt}]"
@@ -49,9 +52,10 @@ def sample(
     Image `first + k` of a seed gets the same noise whatever n and the batch size are. `init` holds
     starting images, one or n. `progress` defaults to a bar on terminals only.
 
-    Options: `steps_per_level`, `step_size`, `denoise`, `method`, `evaluations`, `sigmas`, `shape`,
-    `clamp`, `batch_size`, `precision`, `backend`, `device`, and `callback(x, info)`, which sees the
-    state after each step and may return a new one.
+    The chain: `method`, `evaluations`, `steps_per_level`, `step_size`, `denoise`, `snr`, `sigmas`
+    and `start_sigma`, or in place of those a whole `schedule`. The rest: `shape`, `clamp`,
+    `batch_size`, `precision`, `backend`, `device`, and `callback(x, info)`, which sees the state
+    after each step and may return a new one.
     """
     n, first = whole_number("n", n), whole_number("first", first)
     if init is not None:
@@ -75,11 +79,7 @@ class Sampler:
         /,
         *,
         seed: int | None = None,
-        steps_per_level: int | None = None,
-        step_size: float | None = None,
-        denoise: bool | None = None,
-        method: str | None = None,
-        evaluations: int | None = None,
+        schedule: Schedule | None = None,
         sigmas: Ladder | None = None,
         shape: Sequence[int] | None = None,
         clamp: bool | None = None,
@@ -88,37 +88,27 @@ class Sampler:
         backend: str | None = None,
         device: torch.device | str | None = None,
         callback: Callback | None = None,
+        **method_options: Any,
     ) -> None:
-        check_flags(denoise=denoise, clamp=clamp)
+        check_flags(clamp=clamp)
+        if unknown := method_options.keys() - inspect.signature(make_schedule).parameters:
+            raise TypeError(f"sample() got an unexpected keyword argument {min(unknown)!r}")
         self.resolved = resolved = resolve_model(model)
         architecture, settings = resolved.architecture, resolved.sampling
-        ladder = resolved.sigmas if sigmas is None else sigmas
-        shape = settings.shape if shape is None else shape
-        if ladder is None or shape is None:
-            name = "sigmas" if ladder is None else "shape"
-            why = resolved.origins.get(name, "neither the model nor a config tells it")
-            raise ValueError(f"pass {name}=: {why}")
-        if architecture:
-            architecture.check_levels(len(ladder))
-        self.shape = as_shape(shape, architecture.channels if architecture else None)
-        ladder_device = ladder.device if isinstance(ladder, Tensor) else "cpu"
-        ladder, own = as_ladder(ladder), resolved.sigmas
-        if architecture and own is not None and step_size is None:
-            step_size = step_size_for_new_ladder(settings, own, ladder, architecture.conditional)
-        self.space = ChainSpace(
-            architecture.input_transform if architecture else None, settings.data_range
-        )
-        self.schedule = make_schedule(
-            settings,
-            ladder.tolist(),
-            self.space.unit * math.sqrt(math.prod(self.shape)),
-            method=method,
-            evaluations=evaluations,
-            steps_per_level=steps_per_level,
-            step_size=step_size,
-            denoise=denoise,
-            why_unknown=resolved.origins.get("step_size"),
-        )
+        asked = resolved.sigmas if sigmas is None else sigmas
+        ladder_device = asked.device if isinstance(asked, Tensor) else "cpu"
+        if schedule is None:
+            schedule = make_schedule(resolved, sigmas=sigmas, shape=shape, **method_options)
+        elif not isinstance(schedule, Schedule):
+            raise TypeError(f"schedule is a Schedule, not {type(schedule).__name__}")
+        else:
+            refuse_options("a chain whose schedule= is given", **method_options)
+        self.ladder = ladder = resolved.ladder(schedule.sigmas if sigmas is None else sigmas)
+        self.schedule, self.shape, self.space = schedule, resolved.shape(shape), resolved.space
+        self.levels = schedule.levels(ladder, must_match=not resolved.sees_sigma)
+        if resolved.sees_sigma:
+            used = ladder.new_tensor([step.sigma for step in schedule.steps])
+            check_in_range("the schedule's sigma", used, resolved.ladder(None))
         low, high = settings.data_range or (0, 1)
         fills_pictures = low >= 0 and high <= 1 and high - low >= NARROWEST_PICTURE_RANGE
         self.is_picture = bool(architecture) and self.shape[0] in (1, 3) and fills_pictures
@@ -145,19 +135,27 @@ class Sampler:
         """Use the fused kernels, unless the module cannot be recorded or has nothing to fuse."""
         if architecture := self.resolved.architecture:
             architecture.check_shape(self.shape)
-        score = ModuleScore(module, architecture, (batch, *self.shape), self.choice.device)
+        named_after = architecture if isinstance(architecture, Architecture) else None
+        score = ModuleScore(module, named_after, (batch, *self.shape), self.choice.device)
         self.divisors = score.divisors(ladder)
         if plan := score.first_plan:
             valid = plan.index_ranges.get(plan.inputs[1], range(len(ladder)))
             if len(ladder) > (levels := valid.stop):
                 raise ValueError(f"sigmas has {len(ladder)} levels, but the weights have {levels}")
-            self.steppers = FusedSteppers(score, plan, self.choice, len(ladder))
+            label = ladder[-1].item() if self.resolved.sees_sigma else len(ladder) - 1
+            self.steppers = FusedSteppers(score, plan, self.choice, label)
             return
         if score.refusal and any(isinstance(layer, nn.Conv2d) for layer in module.modules()):
             known_module(module).warn_of_plain_pytorch(score.refusal)
         weight = next(module.parameters(), None)
         if weight is not None and weight.device != self.choice.device:
             self.choice = self.steppers.choice = choose(weight.device, None, None)
+
+    def changed(self, schedule: Schedule, callback: Callback | None) -> "Sampler":
+        """Another sampler, with this callback and a schedule of the same sigmas."""
+        other = copy.copy(self)
+        other.schedule, other.callback = schedule, callback
+        return other
 
     @property
     def key(self) -> Tensor:
@@ -199,21 +197,25 @@ class Sampler:
         count, steps = len(indices), len(self.schedule.steps)
         starts = None if init is None else self._checked_init(init, count)
         unit = self.space.unit if self.resolved.architecture else None
-        chain = Chain(self.steppers, self.schedule, self.divisors, unit, self.key, self.callback)
+        start, labels = self.schedule.start, None if self.resolved.sees_sigma else self.levels
+        if start and start.mean is None and starts is None:
+            raise ValueError("pass init=, the images that this chain starts part-way down from")
+        rows = self.schedule.rows(
+            labels, 1 if self.divisors is None else self.divisors[self.levels]
+        )
+        chain = Chain(
+            self.steppers, self.schedule, self.levels, rows, unit, self.key, self.callback
+        )
         bar = progress_bar(progress, total=count, unit=" images", bar_format=PROGRESS_FORMAT)
 
         def run_chunk(part: slice) -> Tensor:
             chosen = torch.tensor(indices[part], device="cpu")
-            if starts is None:
-                x = self.space.from_data(self.uniform(chosen))
-            else:
-                x = self._to_chain(starts[part])
+            x = self._first_state(chosen, None if starts is None else self._to_chain(starts[part]))
             given = None if known is None else known(indices[part])
             imposed = None if given is None else self._to_chain(given)
             if imposed is not None:
-                sigma = self.schedule.sigmas[self.schedule.steps[0].level]
-                z = philox.normal(self.key, chosen, 0, x[0].numel()).reshape(x.shape)
-                x = torch.where(imposed.isnan(), x, imposed + sigma * z.to(x))
+                sigma = self.schedule.steps[0].sigma
+                x = torch.where(imposed.isnan(), x, imposed + sigma * self.normal(chosen, 0))
 
             def advance(done: int) -> None:
                 bar.update(min(part.start + done * len(x) / steps, count) - bar.n)
@@ -226,6 +228,20 @@ class Sampler:
         with bar:
             limit = self.batch_size or self.steppers.chunk_size
             yield from in_chunks(count, limit, run_chunk, self.steppers.free_memory)
+
+    def _first_state(self, indices: Tensor, init: Tensor | None) -> Tensor:
+        start = self.schedule.start
+        if init is not None and (start is None or start.mean is not None):
+            return init
+        if start is None:
+            return self.space.from_data(self.uniform(indices))
+        mean = init if init is not None else start.mean or 0
+        return mean + start.deviation * self.normal(indices, philox.START_DRAW)
+
+    def normal(self, indices: Tensor, draw: int) -> Tensor:
+        """These images' noise at one draw, on the sampler's device."""
+        key, indices = self.key.to(self.choice.device), indices.to(self.choice.device)
+        return philox.normal(key, indices, draw, math.prod(self.shape)).reshape(-1, *self.shape)
 
     def uniform(self, indices: Tensor) -> Tensor:
         """These images' random starts in the data's range, on the sampler's device."""

@@ -1,4 +1,4 @@
-"""A sampling method is a table with one row a step."""
+"""A sampling method as a value: a table with one row for each evaluation of the network."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,49 +9,116 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ncsn_fast.arguments import whole_number
+from ncsn_fast.backends.interface import HISTORY, Row
+from ncsn_fast.limits import MOST_EVALUATIONS
+
+SIGMA_TOLERANCE = 1e-3  # relative; noise levels this close count as the same
+
 
 class Step(NamedTuple):
-    """x += step_size * score(x, level) + noise * z + carry * (the last step's z)."""
+    """One evaluation of the score at `sigma`, and the update that follows it:
 
-    level: int
-    step_size: float
+        x = keep * x + step_size * score + noise * z + carry * (the last step's z)
+            + denoised[0] * D + denoised[1] * (the last step's D) + ...
+
+    z is new standard normal noise, and D = x + sigma^2 * score is the denoised image. If the step
+    `adapts`, each image's `noise` is multiplied by |z| / |score|, and its `step_size` by the square
+    of that. `level` is the index of `sigma` among the noise levels, and is looked up if left out.
+    """
+
+    sigma: float
+    step_size: float = 0.0
     noise: float = 0.0
     carry: float = 0.0
+    keep: float = 1.0
+    denoised: tuple[float, ...] = ()
+    adapts: bool = False
+    level: int | None = None
+
+    @property
+    def is_langevins(self) -> bool:
+        return self.keep == 1 and not self.denoised and not self.adapts
+
+
+class Start(NamedTuple):
+    """A chain starts at `mean + deviation * z`. A mean of None stands for the images in `init`."""
+
+    mean: float | None
+    deviation: float
 
 
 @dataclass(frozen=True)
 class Schedule:
-    sigmas: Sequence[float]
-    steps: Sequence[Step]
+    """The steps of a chain, for `sample(schedule=)`. `make_schedule` gives the built-in ones.
 
-    def levels(self) -> Iterator[range]:
-        """The runs of steps that share a level."""
-        for _, run in groupby(range(len(self.steps)), lambda number: self.steps[number].level):
+    With no `start`, a chain starts from uniform noise. `clip` is the range that each denoised image
+    is clamped to. `sigmas` are the noise levels that the steps' levels index, if not the model's.
+    """
+
+    steps: Sequence[Step]
+    start: Start | None = None
+    clip: tuple[float, float] | None = None
+    sigmas: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "steps", tuple(self.steps))
+        whole_number("the number of steps", len(self.steps), 1, MOST_EVALUATIONS + 1)
+        for step in {id(step): step for step in self.steps}.values():
+            if not isinstance(step, Step):
+                raise TypeError(f"a schedule's steps are Step values, not {type(step).__name__}")
+            if not (step.sigma > 0 and all(map(math.isfinite, (*step[:5], *step.denoised)))):
+                raise ValueError(f"a step needs a positive sigma and finite numbers, not {step}")
+            if len(step.denoised) > 1 + HISTORY:
+                raise ValueError(f"a step can weigh {1 + HISTORY} denoised images at most")
+
+    def __repr__(self) -> str:
+        span = f"sigma {self.steps[0].sigma:.4g} to {self.steps[-1].sigma:.4g}"
+        return (
+            f"Schedule({len(self.steps)} steps from {span}, start={self.start}, clip={self.clip})"
+        )
+
+    def runs(self) -> Iterator[range]:
+        """The runs of steps that share a sigma."""
+        for _, run in groupby(range(len(self.steps)), lambda number: self.steps[number].sigma):
             numbers = list(run)
             yield range(numbers[0], numbers[-1] + 1)
 
-    def rows(self, divisors: Tensor | None) -> Tensor:
-        """[steps, 6], as `ChainState.row`. Each level's drift is divided by its divisor."""
-        level, drift, noise, carry = torch.tensor(self.steps, dtype=torch.float64, device="cpu").T
-        sigma = drift.new_tensor(self.sigmas)[level.long()]
-        if divisors is not None:
-            drift = drift / divisors[level.long()]
-        next_sigma = torch.cat([sigma[1:], sigma[-1:]])
-        draw = torch.ones_like(level).cumsum(0)
-        return torch.stack([level, draw, drift, noise, carry, next_sigma], dim=1).float()
+    def levels(self, ladder: Tensor, must_match: bool) -> Tensor:
+        """Each step's index in the ladder: its own `level`, or else that of the nearest sigma."""
+        sigmas, logs = self._column("sigma").log(), ladder.double().log()
+        nearest = torch.bucketize(-sigmas, -(logs[1:] + logs[:-1]) / 2)
+        own = nearest.new_tensor([-1 if s.level is None else s.level for s in self.steps])
+        levels = own.where((own >= 0) & (own < len(ladder)), nearest)
+        if must_match and (apart := (logs[levels] - sigmas).abs() > SIGMA_TOLERANCE).any():
+            raise ValueError(
+                f"the schedule has sigma {sigmas[apart][0].exp():.4g}, which is none of the "
+                "model's noise levels: this network takes a level's index, so pass sigmas= too"
+            )
+        return levels
 
+    def rows(self, labels: Tensor | None, divisors: Tensor | float) -> Tensor:
+        """float32 [steps, a `Row`], for a network whose output over `divisors` is the score.
 
-def annealed_langevin(
-    sigmas: Sequence[float], steps_per_level: int, step_size: float
-) -> list[Step]:
-    """Song & Ermon's chain, with the released code's step: twice that printed in the 2019 paper."""
-    steps = []
-    for level, sigma in enumerate(sigmas):
-        size = step_size * (sigma / sigmas[-1]) ** 2
-        steps += [Step(level, size, math.sqrt(2 * size))] * steps_per_level
-    return steps
+        Its second argument is each step's label, or with no labels its sigma.
+        """
+        names = "sigma", "step_size", "noise", "carry", "keep", "adapts"
+        sigma, step_size, noise, carry, keep, adapts = map(self._column, names)
+        scale = divisors**adapts  # |z| / |score| over |z| / |output|
+        weights = sigma.new_tensor(
+            [(*s.denoised, *[0] * (1 + HISTORY))[: 1 + HISTORY] for s in self.steps]
+        )
+        columns = (
+            sigma if labels is None else labels,
+            torch.ones_like(sigma).cumsum(0),
+            *(step_size / divisors * scale**2, noise * scale, carry),
+            torch.cat([sigma[1:], sigma[-1:]]),
+            *(keep, adapts, sigma**2 / divisors),
+            *(torch.full_like(sigma, end) for end in self.clip or (-math.inf, math.inf)),
+            *weights.T,
+        )
+        return torch.stack(Row(*columns), dim=1).float()  # type: ignore[arg-type]
 
-
-def denoising(sigmas: Sequence[float]) -> Step:
-    """Tweedie's formula at the lowest level."""
-    return Step(len(sigmas) - 1, sigmas[-1] ** 2)
+    def _column(self, name: str) -> Tensor:
+        values = [getattr(step, name) for step in self.steps]
+        return torch.tensor(values, dtype=torch.float64, device="cpu")

@@ -46,9 +46,9 @@ def short_chain(
             # lacking = 2 noise^2 + 2 noise (1 - e) last_noise, as the state holds the last draw.
             held = (1 - e) * last_noise
             last_noise = (math.sqrt(held**2 + 2 * lacking) - held) / 2
-            steps.append(Step(level, e * sigma**2, last_noise, last_noise))
+            steps.append(Step(sigma, e * sigma**2, last_noise, last_noise, level=level))
         else:
-            steps.append(Step(level, e * sigma**2, math.sqrt(lacking)))
+            steps.append(Step(sigma, e * sigma**2, math.sqrt(lacking), level=level))
     return steps
 
 

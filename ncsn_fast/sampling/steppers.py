@@ -6,14 +6,16 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from ncsn_fast.backends.choice import Choice
 from ncsn_fast.backends.failures import or_on_torch
-from ncsn_fast.backends.interface import ChainState
+from ncsn_fast.backends.interface import ChainState, UpdateKind
 from ncsn_fast.backends.program import Action
 from ncsn_fast.backends.self_test import check_update_alone
 from ncsn_fast.compiler.operations import Plan
 from ncsn_fast.models.model import Score
+from ncsn_fast.models.score_graph import label_type
 from ncsn_fast.runtime.captured import Work
 from ncsn_fast.runtime.compiled import running_on
 from ncsn_fast.runtime.precision import PrecisionPolicy, origin_of
@@ -28,6 +30,7 @@ class Stepper:
     """`replay` advances `state.x` by the step that `state.row` describes."""
 
     state: ChainState
+    output: Tensor  # the network's, in the last step
     replay: Action
 
 
@@ -39,8 +42,10 @@ class Steppers(ABC):
     origin: float = 0  # the low end of the data's range
 
     @abstractmethod
-    def stepper(self, batch: int, masked: bool, precision: str) -> AbstractContextManager[Stepper]:
-        """`masked` steppers impose known pixels."""
+    def stepper(
+        self, batch: int, kind: UpdateKind, precision: str
+    ) -> AbstractContextManager[Stepper]:
+        """One that no other chain is using."""
 
     def new_policy(self) -> PrecisionPolicy:
         return PrecisionPolicy("fp32")
@@ -55,8 +60,9 @@ class Steppers(ABC):
 class FusedSteppers(Steppers):
     """A compiled module, with the network and the update in one program."""
 
-    def __init__(self, score: ModuleScore, plan: Plan, choice: Choice, levels: int) -> None:
-        self.score, self.origin, self.levels = score, origin_of(plan), levels
+    def __init__(self, score: ModuleScore, plan: Plan, choice: Choice, label: float) -> None:
+        """`label` is any that the network takes, for the run that precedes a capture."""
+        self.score, self.origin, self.label = score, origin_of(plan), label
         self.compiled = compiled = known_module(score.module).compiled_for(choice)
         with running_on(choice):
             compiled.follow(plan)
@@ -68,13 +74,13 @@ class FusedSteppers(Steppers):
         return self.compiled.choice
 
     @contextmanager
-    def stepper(self, batch: int, masked: bool, precision: str) -> Iterator[Stepper]:
+    def stepper(self, batch: int, kind: UpdateKind, precision: str) -> Iterator[Stepper]:
         plan = self.score.plan(batch)
-        work = Work(plan, precision, plan.images, updates=True, masked=masked)
-        examples = [torch.zeros((), device="cpu"), torch.tensor(self.levels - 1, device="cpu")]
+        work = Work(plan, precision, plan.images, kind)
+        examples = [torch.zeros((), device="cpu"), torch.tensor(self.label, device="cpu")]
         with self.compiled.lease(work, examples) as captured:
             assert captured.state is not None
-            yield Stepper(captured.state, captured.replay)
+            yield Stepper(captured.state, captured.program.outputs[0], captured.replay)
 
     def new_policy(self) -> PrecisionPolicy:
         return PrecisionPolicy(self.choice.precision)
@@ -94,19 +100,19 @@ class FunctionSteppers(Steppers):
         self.chunk_size = max(1, FUNCTION_CHUNK_ELEMENTS // torch.Size(shape).numel())
 
     @contextmanager
-    def stepper(self, batch: int, masked: bool, precision: str) -> Iterator[Stepper]:
+    def stepper(self, batch: int, kind: UpdateKind, precision: str) -> Iterator[Stepper]:
         x = torch.zeros(batch, *self.shape, dtype=torch.float32, device=self.choice.device)
-        state = ChainState.blank(x, masked)
+        state, output = ChainState.blank(x, kind), torch.zeros_like(x)
         if self.choice.backend_class.needs_self_test:
             or_on_torch(self, lambda: check_update_alone(self.choice.backend_class, state))
         langevin = self.choice.backend_class.langevin
 
         def step() -> None:
-            score = self.score(x.clone(), state.row[0].long().repeat(batch))
+            score = self.score(x.clone(), state.row[0].to(label_type(self.score)).repeat(batch))
             if score.shape != x.shape:
                 raise ValueError(
                     f"the score has shape {list(score.shape)} for x of {list(x.shape)}"
                 )
-            langevin(state, score.detach().to(x).contiguous())
+            langevin(state, output.copy_(score.detach()))
 
-        yield Stepper(state, step)
+        yield Stepper(state, output, step)

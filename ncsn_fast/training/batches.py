@@ -10,7 +10,7 @@ from ncsn_fast.data.ranges import Range
 from ncsn_fast.training.recipe import Recipe
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.02, 256
-SPLIT, ORDER, AUGMENT, NOISE = range(4)
+SPLIT, ORDER, AUGMENT, NOISE, DROPOUT = range(5)
 
 
 def stream_seed(seed: int, purpose: int, number: int = 0) -> int:

@@ -1,19 +1,30 @@
 """A model, its optimizer and its average, and the step that trains them."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ncsn_fast.checkpoint.native import group
-from ncsn_fast.models.model import ScoreNetwork
-from ncsn_fast.score_matching import ladder_loss, sliced_loss
-from ncsn_fast.training.batches import NOISE, stream_seed
+from ncsn_fast.checkpoint.save import stored_weights
+from ncsn_fast.models.sigma_network import Network, SigmaNetwork
+from ncsn_fast.score_matching import denoising_loss, sliced_loss
+from ncsn_fast.training.batches import DROPOUT, NOISE, stream_seed
 from ncsn_fast.training.recipe import Recipe
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
+# NCSN++'s published recipe, which every network that sees sigma gets.
+SIGMA_RATE, SIGMA_WARM_UP, SIGMA_GRADIENT_NORM = 2e-4, 5000, 1.0
+
+
+def default_rate(model: Network) -> float:
+    """The published rate at width 128, and as much more as the network is narrower."""
+    if isinstance(model, SigmaNetwork):
+        return min(1e-3, SIGMA_RATE * 128 / getattr(model.architecture, "width", 128))
+    return min(1e-3, 1e-4 * 128 / model.begin_conv.out_channels)
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
@@ -25,7 +36,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 class Learner:
     def __init__(
         self,
-        model: ScoreNetwork,
+        model: Network,
         recipe: Recipe,
         device: torch.device,
         *,
@@ -36,9 +47,10 @@ class Learner:
         self.recipe, self.device, self.share, self.step = recipe, device, share, 0
         self.model = model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self.average = copy.deepcopy(model).requires_grad_(False) if recipe.ema else model
-        # The published rate at width 128, and as much more as the network is narrower.
-        rate = recipe.learning_rate or min(1e-3, 1e-4 * 128 / model.begin_conv.out_channels)
-        self.optimizer = torch.optim.Adam(model.parameters(), rate, fused=True)
+        self.sees_sigma = isinstance(model, SigmaNetwork)
+        self.rate = recipe.learning_rate or default_rate(model)
+        self.warm_up = SIGMA_WARM_UP * self.sees_sigma if recipe.warm_up is None else recipe.warm_up
+        self.optimizer = torch.optim.Adam(model.parameters(), self.rate, fused=True)
         self.weights, self.averaged = list(model.parameters()), list(self.average.parameters())
         self.generator = torch.Generator(device)
         # The sliced loss takes second derivatives: too fine for bfloat16, and not compilable.
@@ -52,16 +64,33 @@ class Learner:
 
     def take_step(self, x: Tensor) -> Tensor:
         """Train on this process's share of a batch, in the chain's space. Returns the loss."""
-        loss = self._loss(x.contiguous(memory_format=torch.channels_last))
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
+        with self._seeded_dropout():
+            loss = self._loss(x.contiguous(memory_format=torch.channels_last))
+            self.optimizer.zero_grad()
+            loss.backward()
+        if self.sees_sigma:
+            nn.utils.clip_grad_norm_(self.weights, SIGMA_GRADIENT_NORM)
         self.step += 1
+        self.optimizer.param_groups[0]["lr"] = self.rate * min(1, self.step / max(1, self.warm_up))
+        self.optimizer.step()
         if self.recipe.ema:
             # A short memory at first, so that the random start does not linger in a short run.
             decay = min(self.recipe.ema, self.step / (self.step + 9))
             get_ema_multi_avg_fn(decay)(self.averaged, self.weights, None)
+            for target, source in zip(self.average.buffers(), self.model.buffers(), strict=True):
+                target.copy_(source)  # such as a batch norm's statistics
         return loss.detach()
+
+    @contextmanager
+    def _seeded_dropout(self) -> Iterator[None]:
+        """It draws from torch's own generators, which are the caller's outside this block."""
+        on_gpu = self.device.type == "cuda" and self.sees_sigma
+        with torch.random.fork_rng([self.device] * on_gpu):
+            seed = stream_seed(self.recipe.seed, DROPOUT, self.step) + (self.share.start or 0)
+            torch.default_generator.manual_seed(seed)
+            if on_gpu:
+                torch.cuda.manual_seed(seed)
+            yield
 
     def _loss(self, x: Tensor) -> Tensor:
         sigmas, size = self.model.sigmas, self.recipe.batch_size
@@ -73,25 +102,31 @@ class Learner:
             shape = size, *x.shape[1:]
             return torch.randn(shape, generator=generator, device=self.device)[self.share]
 
-        labels = torch.randint(len(sigmas), [size], generator=generator, device=self.device)
-        labels = labels[self.share]
+        if self.sees_sigma:  # log(sigma) is uniform between the ends
+            shares = torch.rand(size, generator=generator, device=self.device)[self.share]
+            labels = sigma = sigmas[-1] * (sigmas[0] / sigmas[-1]) ** shares
+        else:
+            labels = torch.randint(len(sigmas), [size], generator=generator, device=self.device)
+            sigma = sigmas[labels := labels[self.share]]
         if self.recipe.loss == "denoising":
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
-                return ladder_loss(self.network, x, sigmas, labels=labels, noise=normal())
+                return denoising_loss(lambda y: self.network(y, labels), x, sigma, noise=normal())
         # In u = y / sigma the score is sigma * s, which weighs each level by sigma^2.
-        sigma = sigmas[labels].view(-1, 1, 1, 1)
+        sigma = sigma.view(-1, 1, 1, 1)
         u = x / sigma + normal()
         return sliced_loss(
             lambda u: sigma * self.network(sigma * u, labels), u, directions=normal()
         )
 
     def tensors(self) -> dict[str, Tensor]:
-        stored: dict[str, Tensor] = dict(self.model.named_parameters())
+        stored = stored_weights(self.model)
         for name, weight in self.model.named_parameters():
             if moments := self.optimizer.state.get(weight):
                 stored |= {f"{moment}/{name}": moments[moment] for moment in ADAM_MOMENTS}
         if self.recipe.ema:
-            stored |= {f"ema/{name}": weight for name, weight in self.average.named_parameters()}
+            stored |= {
+                f"ema/{name}": weight for name, weight in stored_weights(self.average).items()
+            }
         return stored
 
     def restore(self, stored: Mapping[str, Tensor], step: int) -> None:
@@ -100,6 +135,8 @@ class Learner:
         if self.recipe.ema:
             self.average.load_state_dict(group(stored, "ema"), strict=False)
         for name, weight in self.model.named_parameters() if step else ():
+            if f"{ADAM_MOMENTS[0]}/{name}" not in stored and self.sees_sigma:
+                continue  # it has had no gradient
             self.optimizer.state[weight] = {
                 "step": torch.tensor(float(step), device=self.device),
                 **{

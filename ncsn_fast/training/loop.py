@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ncsn_fast.backends.failures import whole_error
-from ncsn_fast.checkpoint.save import describe_module
-from ncsn_fast.models.equivalence import read_architecture
-from ncsn_fast.models.model import ScoreNetwork
+from ncsn_fast.checkpoint.save import describe_exactly
+from ncsn_fast.models.sigma_network import Network
 from ncsn_fast.processes import Place
 from ncsn_fast.progress import progress_bar
 from ncsn_fast.sampling.space import ChainSpace
@@ -32,10 +31,10 @@ FEWEST_LINES, MOST_STEPS_A_LINE = 20, 1000  # of the log that stands in for the 
 
 class Loop:
     def __init__(
-        self, run: Run, model: ScoreNetwork, batches: Batches, place: Place, compile: bool
+        self, run: Run, model: Network, batches: Batches, place: Place, compile: bool
     ) -> None:
         self.run, self.batches, self.place = run, batches, place
-        self.description = describe_module(model, read_architecture(model))
+        self.description = describe_exactly(model)
         self.space = ChainSpace(
             self.description.architecture.input_transform, model.sampling.data_range
         )
@@ -134,11 +133,12 @@ class Loop:
             if unused := [mark for mark in marks if not mark.exists()]:
                 unused[0].touch()
                 x = self.space.from_data(self.batches.images.batch(held_out)) if held_out else None
-                write_report(self.run.reports, step, self.learner.average, x, self.board)
+                write_report(self.run.reports, step, self.learner.average.eval(), x, self.board)
         except Exception as error:
             warnings.warn(
                 f"the report at step {step} failed, and training goes on: {whole_error(error)}",
                 stacklevel=1,
             )
+        self.learner.model.train()  # with no average kept, the report was of this one
         for mark in marks:
             mark.unlink(missing_ok=True)

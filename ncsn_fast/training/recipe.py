@@ -4,10 +4,12 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from ncsn_fast.arguments import check_flags, positive_number, whole_number
+from ncsn_fast.checkpoint import score_sde
 from ncsn_fast.checkpoint.published import RELEASES
 from ncsn_fast.models.settings import as_ladder, as_shape
 
-CHOICES = {"family": ("ncsnv2", "ncsn"), "loss": ("denoising", "sliced")}
+CHOICES = {"family": ("ncsnv2", "ncsn", "ncsnpp"), "loss": ("denoising", "sliced")}
+NCSNPP_PRESETS = {"ncsnpp-cifar10": "base", "ncsnpp-cifar10-deep": "deeper"}  # and their depths
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Recipe:
     steps: int = 100_000
     batch_size: int = 128
     learning_rate: float | None = None
+    warm_up: int | None = None  # steps over which the learning rate rises from 0
     ema: float = 0.999  # 0 keeps no average
     loss: str = "denoising"
     flip: bool = False
@@ -38,8 +41,8 @@ def make_recipe(preset: str | None, given: dict[str, Any]) -> Recipe:
     for name, value in given.items():
         if name in CHOICES and value not in CHOICES[name]:
             raise ValueError(f"{name} is {value!r}; choose from {list(CHOICES[name])}")
-        if name in ("width", "steps_per_level", "steps", "batch_size", "seed"):
-            given[name] = whole_number(name, value, minimum=int(name != "seed"))
+        if name in ("width", "steps_per_level", "steps", "batch_size", "warm_up", "seed"):
+            given[name] = whole_number(name, value, minimum=int(name not in ("warm_up", "seed")))
         elif name in ("step_size", "learning_rate"):
             given[name] = positive_number(name, value)
         elif name in ("flip", "dequantize"):
@@ -54,8 +57,19 @@ def make_recipe(preset: str | None, given: dict[str, Any]) -> Recipe:
 
 
 def _published(preset: str) -> Recipe:
+    if preset in NCSNPP_PRESETS:
+        ncsnpp = score_sde.RELEASES[preset]
+        return Recipe(
+            family="ncsnpp",
+            width=ncsnpp.architecture.width,
+            depth=NCSNPP_PRESETS[preset],
+            image_size=(ncsnpp.side, ncsnpp.side),
+            sigmas=tuple(ncsnpp.sigmas.tolist()),
+            steps=1_300_000,
+            flip=True,
+        )
     if preset not in RELEASES:
-        raise ValueError(f"preset is {preset!r}; choose from {list(RELEASES)}")
+        raise ValueError(f"preset is {preset!r}; choose from {[*RELEASES, *NCSNPP_PRESETS]}")
     release = RELEASES[preset]
     digits = release.channels == 1
     recipe = Recipe(

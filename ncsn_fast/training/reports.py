@@ -10,48 +10,61 @@ from torch import Tensor
 from ncsn_fast.data.arrays import complex_as_channels
 from ncsn_fast.data.pictures import grid, save_grid
 from ncsn_fast.files import atomic_write
-from ncsn_fast.models.model import ScoreNetwork
+from ncsn_fast.models.sigma_network import Network, SigmaNetwork
 from ncsn_fast.runtime.accelerated import accelerate
 from ncsn_fast.sampling.sampler import sample
 from ncsn_fast.sampling.space import ChainSpace
-from ncsn_fast.score_matching import ladder_loss
+from ncsn_fast.score_matching import denoising_loss
 
 HELD_OUT_EVALUATIONS = 2048
 GRID_IMAGES = 16
+SIGMA_LEVELS = 32  # of a network that sees sigma, whose thousand levels are close together
 
 
-def _backend(model: ScoreNetwork) -> str | None:
+def _backend(model: Network) -> str | None:
     """A fault in a GPU kernel can end the process, which is too much to risk for a report."""
-    return None if model.begin_conv.weight.is_cpu else "torch"
+    return None if next(model.parameters()).is_cpu else "torch"
+
+
+def reported_levels(model: Network) -> list[int]:
+    assert model.sigmas is not None
+    count = (
+        min(len(model.sigmas), SIGMA_LEVELS)
+        if isinstance(model, SigmaNetwork)
+        else len(model.sigmas)
+    )
+    return np.linspace(0, len(model.sigmas) - 1, count).round().astype(int).tolist()
 
 
 @torch.no_grad()
-def held_out_losses(model: ScoreNetwork, x: Tensor) -> list[float]:
-    """A value's share of the denoising loss at each level: 0.5 for a score of zero."""
+def held_out_losses(model: Network, x: Tensor) -> list[float]:
+    """A value's share of the denoising loss at each reported level: 0.5 for a score of zero."""
     sigmas, score = model.sigmas, accelerate(model, backend=_backend(model), frozen=True)
     assert sigmas is not None
-    x = x[: max(1, HELD_OUT_EVALUATIONS // len(sigmas))].to(sigmas.device)
+    levels = torch.tensor(reported_levels(model), device=sigmas.device)[:, None]
+    x = x[: max(1, HELD_OUT_EVALUATIONS // len(levels))].to(sigmas.device)
     noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
-    levels = torch.arange(len(sigmas), device=x.device)[:, None]
-    losses = [ladder_loss(score, x, sigmas, labels=level, noise=noise) for level in levels]
+    labels = sigmas[levels] if isinstance(model, SigmaNetwork) else levels
+    losses = [
+        denoising_loss(lambda y, label=label: score(y, label), x, sigmas[level], noise=noise)  # type: ignore[misc]
+        for level, label in zip(levels, labels, strict=True)
+    ]
     return (torch.stack(losses) / x[0].numel()).tolist()
 
 
 def write_report(
-    folder: Path, step: int, model: ScoreNetwork, held_out: Tensor | None, board: Any
+    folder: Path, step: int, model: Network, held_out: Tensor | None, board: Any
 ) -> None:
     """`board` is a TensorBoard writer, or None."""
     assert model.sigmas is not None
     if held_out is not None:
-        losses = held_out_losses(model, held_out)
-        rows = [
-            f"{level},{model.sigmas[level]:.6g},{loss:.6g}" for level, loss in enumerate(losses)
-        ]
+        losses = dict(zip(reported_levels(model), held_out_losses(model, held_out), strict=True))
+        rows = [f"{level},{model.sigmas[level]:.6g},{loss:.6g}" for level, loss in losses.items()]
         with atomic_write(folder / f"held_out_{step:06}.csv") as file:
             file.write("\n".join(["level,sigma,loss", *rows, ""]).encode())
         if board:
-            board.add_scalar("held_out/mean", np.mean(losses), step)
-            for level, loss in enumerate(losses):
+            board.add_scalar("held_out/mean", np.mean([*losses.values()]), step)
+            for level, loss in losses.items():
                 board.add_scalar(f"held_out_levels/{level:04}", loss, step)
     try:
         images = sample(

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ncsn_fast.arguments import whole_number
-from ncsn_fast.checkpoint.infer import Description
+from ncsn_fast.checkpoint.description import Description
 from ncsn_fast.checkpoint.locate import RUN_MODEL
 from ncsn_fast.checkpoint.native import read_safetensors, write_native
 from ncsn_fast.files import differences, reading_json
 from ncsn_fast.training.learner import Learner
 from ncsn_fast.training.recipe import Recipe
+
+RETUNABLE = ("learning_rate", "batch_size")
 
 
 class Stored(NamedTuple):
@@ -24,8 +26,10 @@ class Stored(NamedTuple):
 
 class Run:
     def __init__(
-        self, folder: Path, recipe: Recipe, data_digest: str, init_digest: str | None
+        self, folder: Path, recipe: Recipe, data_digest: str, init_digest: str | None, retune: bool
     ) -> None:
+        """`retune` lets the settings in RETUNABLE differ from the stored ones."""
+        self.free = RETUNABLE if retune else ()
         self.folder, self.path = folder, folder / RUN_MODEL
         self.reports = folder / "reports"
         settings = asdict(recipe) | {"data": data_digest, "init": init_digest}
@@ -45,11 +49,15 @@ class Run:
             raise FileExistsError(f"{self.path} is a model, not a run: choose another folder")
         with reading_json(self.path):
             training = header["training"]
-            changed = differences(training["settings"], self.settings)
+            changed = differences(
+                training["settings"], {k: v for k, v in self.settings.items() if k not in self.free}
+            )
             stored = Stored(tensors, whole_number("step", training["step"]), training.get("scale"))
         if changed:
+            could_retune = all(part.startswith(RETUNABLE) for part in changed.split("; "))
             raise FileExistsError(
                 f"{self.folder} holds another run ({changed}): choose another folder"
+                + ", or pass retune=True to go on with these" * could_retune
             )
         return stored
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from filelock import FileLock, Timeout
 from torch import nn
 
-from ncsn_fast.arguments import whole_number
+from ncsn_fast.arguments import check_flags, whole_number
 from ncsn_fast.backends.choice import triton_obstacle
 from ncsn_fast.backends.failures import is_out_of_memory
 from ncsn_fast.checkpoint.load import load
@@ -22,8 +23,10 @@ from ncsn_fast.data.interface import Images
 from ncsn_fast.data.ranges import UNIT, suitably_scaled, survey
 from ncsn_fast.extras import import_extra
 from ncsn_fast.files import remove_partials
-from ncsn_fast.models.live import unwrap
+from ncsn_fast.models.live import looks_like_ncsn, unwrap
 from ncsn_fast.models.model import ScoreNetwork
+from ncsn_fast.models.own_network import OwnNetwork
+from ncsn_fast.models.sigma_network import Network, SigmaNetwork
 from ncsn_fast.processes import Place, find_place
 from ncsn_fast.training.batches import Batches
 from ncsn_fast.training.loop import Loop
@@ -41,6 +44,7 @@ def train(
     *,
     preset: str | None = None,
     init: nn.Module | str | Path | None = None,
+    retune: bool = False,
     layout: str | None = None,
     device: torch.device | str | None = None,
     compile: bool | None = None,
@@ -49,20 +53,23 @@ def train(
     tensorboard: bool = False,
     progress: bool | None = None,
     **settings: Any,
-) -> ScoreNetwork:
-    """Train NCSNv2 or NCSN on `data` in the folder `out`, and return the averaged model.
+) -> Network:
+    """Train NCSNv2, NCSN or NCSN++ on `data` in the folder `out`, and return the averaged model.
 
     `data` is an array, a file or folder of pictures or arrays, a Dataset, or a set's name. Settings
-    are the fields of `Recipe` (`width`, `steps`, `batch_size`, ...), on top of `preset`. `init` is
-    a model to fine-tune. The same call resumes a stopped run, and more `steps` extend a finished
-    one. The state is saved every minute, or every `checkpoint_every` steps; `report_every=0` turns
-    the held-out losses and sample grids off.
+    are the fields of `Recipe` (`family`, `width`, `steps`, ...), on top of `preset`. `init` is a
+    model to fine-tune, or a module of your own that computes the score as `init(x, sigma)`; a copy
+    of it is trained. The same call resumes a stopped run, and more `steps` extend a finished one.
+    With `retune=True` it may go on with another `learning_rate` or `batch_size`. The state is saved
+    every minute, or every `checkpoint_every` steps; `report_every=0` turns the held-out losses and
+    sample grids off.
     """
     recipe, place, folder = (
         make_recipe(preset, settings),
         find_place(device),
         Path(out).expanduser(),
     )
+    check_flags(retune=retune)
     report_every = whole_number("report_every", report_every)
     if checkpoint_every is not None:
         checkpoint_every = whole_number("checkpoint_every", checkpoint_every, 1)
@@ -83,10 +90,14 @@ def train(
     ):
         raise ValueError(f"put the run outside {data}, where its pictures would count as data")
     # A run that is resumed keeps the size and the channels that it began with.
-    guide = load(folder / RUN_MODEL, False) if (folder / RUN_MODEL).exists() else init
+    own = _own_module(init)
+    load_run = partial(load, folder / RUN_MODEL, False, module=own)
+    guide = load_run() if (folder / RUN_MODEL).exists() else init
     images = _open(data, recipe, guide, layout)
     found = survey(images)
-    run = Run(folder, recipe, found.digest, None if init is None else weights_digest(init))
+    # A module of the user's is built anew, with other random weights, each time that they resume.
+    origin = None if init is None else type(init).__name__ if own is init else weights_digest(init)
+    run = Run(folder, recipe, found.digest, origin, retune)
     with ExitStack() as stack:
         stack.enter_context(_process_group(place))
         run.stored()  # refuses before anything is written
@@ -94,10 +105,12 @@ def train(
             stack.enter_context(_sole_owner(run))
         stored = run.stored()
         if stored:
-            images, model = replace(images, scale=stored.scale), load(run.path, ema=False)
+            images, model = replace(images, scale=stored.scale), load_run(ema=False)
         else:
             given = [name for name, value in settings.items() if value is not None]
-            known_range = init.sampling.data_range if isinstance(init, ScoreNetwork) else None
+            known_range = (
+                init.sampling.data_range if isinstance(init, ScoreNetwork | SigmaNetwork) else None
+            )
             images = suitably_scaled(images, found, known_range)
             model = starting_model(recipe, given, images, found.range_of(images), init)
         share = slice(place.rank, None, place.world)
@@ -112,16 +125,26 @@ def train(
         loop.train(checkpoint_every, report_every, progress)
         if place.world > 1:
             dist.barrier()
-    return load(run.path)
+    return load_run()
+
+
+def _own_module(init: nn.Module | None) -> nn.Module | None:
+    """The part of `init` that no file can describe."""
+    if isinstance(init, OwnNetwork):
+        return init.network
+    return None if isinstance(init, SigmaNetwork) or looks_like_ncsn(init) else init
 
 
 def _open(data: Data, recipe: Recipe, init: nn.Module | None, layout: str | None) -> Images:
-    shape = init.sampling.shape if isinstance(init, ScoreNetwork) else None
+    shape = init.sampling.shape if isinstance(init, ScoreNetwork | SigmaNetwork) else None
+    channels = init.architecture.channels if isinstance(init, SigmaNetwork) else None
+    if init is not None and looks_like_ncsn(init):
+        channels = init.get_parameter("begin_conv.weight").shape[1]
     images = open_images(
         data,
         size=recipe.image_size,
         default_size=shape and shape[1:],
-        channels=None if init is None else init.get_parameter("begin_conv.weight").shape[1],
+        channels=channels,
         layout=layout,
     )
     # A Dataset is read anew each time, since it may augment.

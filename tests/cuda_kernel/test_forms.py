@@ -12,6 +12,7 @@ from ncsn_kernels.fused_form import MOST_HALO_PIXELS, STRIP_COLUMNS, Strips
 from tests.cuda_kernel.layers import random_layer
 from tests.gpu_kernels.check_workloads import ALL_WORKLOADS
 from tests.gpu_kernels.offline import CARDS, MachineCode, bound_layer, meta_binding
+from tests.helpers import quick_then_slow
 
 
 @torch.no_grad()
@@ -53,9 +54,7 @@ def test_strips_waste_little_on_the_published_sizes(side):
     assert strips.tiles(side, side) * strips.pixels == side * -(-side // 8) * 8
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 24))]
-)
+@pytest.mark.parametrize("seed", quick_then_slow(range(24), 1))
 def test_a_random_form_compiles_well(seed):
     check_machine_code(random_form(seed))
 

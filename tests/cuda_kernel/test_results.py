@@ -17,7 +17,7 @@ from tests.cuda_kernel.layers import random_layer
 from tests.goldens import error, reference
 from tests.gpu_kernels import rig
 from tests.gpu_kernels.rig import DEVICE, Layers, conv, evaluate, labels_for
-from tests.helpers import needs_hopper
+from tests.helpers import needs_hopper, quick_then_slow
 
 pytestmark = [needs_hopper, pytest.mark.usefixtures("_no_gradients")]
 ON_HOST = DEVICE.type == "cpu"
@@ -37,9 +37,7 @@ def use_tile(monkeypatch, tile):
     monkeypatch.setattr(backend, "tune", lambda *_: choose)
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 60))]
-)
+@pytest.mark.parametrize("seed", quick_then_slow(range(60), 1))
 def test_a_random_layer(seed):
     module, shape = random_layer(random.Random(seed), **LARGEST)
     plan = module.plan(shape)

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from itertools import product
 
 import torch
 
@@ -37,6 +38,7 @@ KERNELS = {
     "merge",
     "pool",
     "prologue",
+    "ratios",
     "resize",
 }
 TENSOR_CORES = {90: "{}GMMA", 100: "UTC{}MMA"}  # with H for fp16, and Q for fp8
@@ -107,8 +109,8 @@ def check(card):
         row, indices = output.new_empty(6), output.new_empty(250, dtype=torch.int64)
         for word_bytes in (2, 4):
             hash_blocks(indices.view(-1, 2), word_bytes, row.new_empty(4096).int(), indices)
-        for known in (None, output):
-            langevin(output, output, known, row, indices, indices[:1])
+        for known, extension in product((None, output), repeat=2):
+            langevin(output, output, row, indices[:1], indices, known, extension, extension)
 
     assert {kernel.name.removesuffix("_kernel") for kernel in kernels} == KERNELS
     for kernel in {kernel.hash: kernel for kernel in kernels}.values():

@@ -1,4 +1,6 @@
-"""Compiles every benchmark workload for an H100. It needs a process with the interpreter off."""
+"""Compiles the benchmark workloads named, or all, for an H100. It needs the interpreter off."""
+
+import sys
 
 from bench.workloads import UNETS, WORKLOADS
 from ncsn_fast.backends.gpu.candidates import candidates_for
@@ -31,5 +33,5 @@ def check(name):
 
 
 if __name__ == "__main__":
-    for name in ALL_WORKLOADS:
+    for name in sys.argv[1:] or ALL_WORKLOADS:
         check(name)

@@ -1,6 +1,7 @@
 """Faults to plant in the GPU back end, each where only the whole step's self-test can see it."""
 
 from ncsn_fast.backends.gpu import backend, binding, launches
+from ncsn_kernels.langevin import langevin
 from ncsn_kernels.resize import resize
 
 _launch_counts = {}
@@ -15,6 +16,11 @@ def _halved(launcher, written):
         arguments[written].mul_(0.5)
 
     return launch
+
+
+def _halved_update(output, x, **state):
+    langevin(output, x, **state)
+    x.mul_(0.5)
 
 
 def _racing(source, target):
@@ -35,7 +41,7 @@ FAULTS = {
     "pool": (binding, "pool", _halved(binding.pool, 1), "% off"),
     "resize": (binding, "resize", _halved(binding.resize, 1), "% off"),
     "prologue": (launches, "prologue", _halved(launches.prologue, 1), "% off"),
-    "langevin": (backend, "langevin", _halved(backend.langevin, 0), "Langevin update is off"),
+    "langevin": (backend, "langevin", _halved_update, "Langevin update is off"),
     "no output": (binding, "resize", lambda source, target: target.fill_(float("nan")), "nan% off"),
     "race": (binding, "resize", _racing, "changes from run to run"),
     "compiler": (binding, "pool", _does_not_compile, f"not compile\ncaused by TypeError: {CAUSE}"),

@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from bench.workloads import UNETS
 from ncsn_fast.compiler.summary import unfused_flops
 from tests.gpu_kernels.check_workloads import ALL_WORKLOADS, likeliest_launches
 from tests.gpu_kernels.offline import CARDS
@@ -18,6 +19,7 @@ def test_machine_code(capability):
     )
 
 
+@pytest.mark.slow
 def test_a_first_call_compiles_all_of_its_kernels_ahead(tmp_path):
     empty = {
         "TRITON_INTERPRET": None,
@@ -31,6 +33,7 @@ def test_a_first_call_compiles_all_of_its_kernels_ahead(tmp_path):
 
 
 @pytest.mark.parametrize("name", ALL_WORKLOADS)
+@pytest.mark.slow
 def test_every_workload_plans_onto_our_kernels(name):
     plan, launches = likeliest_launches(ALL_WORKLOADS[name])
     modules = [
@@ -44,7 +47,8 @@ def test_every_workload_plans_onto_our_kernels(name):
 
 
 @pytest.mark.slow
-def test_every_workload_compiles():
-    module = "tests.gpu_kernels.check_workloads"
-    report = run(sys.executable, "-m", module, env={"TRITON_INTERPRET": None}).stdout
-    assert len(report.splitlines()) == len(ALL_WORKLOADS)
+def test_the_u_nets_and_the_odd_workloads_compile():
+    """`test_machine_code` compiles the CIFAR-10 networks, which the other workloads are like."""
+    module, names = "tests.gpu_kernels.check_workloads", [*UNETS, "bundled", "lidar"]
+    report = run(sys.executable, "-m", module, *names, env={"TRITON_INTERPRET": None}).stdout
+    assert len(report.splitlines()) == len(names)

@@ -25,10 +25,12 @@ from tests.gpu_kernels.rig import (
     unet_operations,
 )
 from tests.helpers import GPU_OR_CPU as DEVICE
-from tests.helpers import tiny
+from tests.helpers import quick_then_slow, tiny
+
+WIDE = "ncsn_cifar", "ncsnv2_cifar", "ncsn_mnist"  # the interpreter takes minutes for each
 
 
-@pytest.mark.parametrize("candidate", CANDIDATES, ids=str)
+@pytest.mark.parametrize("candidate", quick_then_slow(CANDIDATES, 4), ids=str)
 @pytest.mark.parametrize(
     ("seed", "channels", "height", "width"),
     [pytest.param(0, 64, 17, 19, marks=pytest.mark.slow), (1, 24, 9, 5)],
@@ -66,6 +68,7 @@ def check_in_fp16(module, x, guard_bands, chunk=None):
 @pytest.mark.usefixtures("guard_bands")
 @pytest.mark.parametrize("seed", range(2, 8))
 @torch.no_grad()
+@pytest.mark.slow
 def test_random_shapes_in_fp32(seed, monkeypatch):
     pick = random.Random(seed)
     force(monkeypatch, pick.choice([candidates.SMALL, SMALL_WHOLE_IMAGE, candidates.CUDNN]))
@@ -80,9 +83,9 @@ def test_random_shapes_in_fp32(seed, monkeypatch):
     assert error(found, module(x, labels_for(x))) < 2e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * (n != "ncsn_logit")) for n in SCORES + TRAINED],
+    "name", [pytest.param(n, marks=[pytest.mark.gpu] * (n in WIDE)) for n in SCORES + TRAINED]
 )
 @torch.no_grad()
 def test_goldens_in_fp16(name):
@@ -91,6 +94,7 @@ def test_goldens_in_fp16(name):
     assert error(score(case["x"].to(DEVICE), case["labels"]), case["score"]) < 5e-3
 
 
+@pytest.mark.slow
 def test_statistics_of_a_plane_with_mean_100_and_deviation_a_tenth():
     plane = (100 + 0.1 * torch.randn(1, 640, 320, 16)).to(DEVICE)
     tile = Tile(16, 32, 16, 4)

@@ -8,6 +8,7 @@ import torch
 import ncsn_fast
 from ncsn_fast.backends.gpu.backend import TritonBackend
 from ncsn_fast.backends.gpu.candidates import SMALL
+from ncsn_fast.backends.interface import UpdateKind
 from ncsn_fast.backends.self_test import WrongResult, build_and_test
 from ncsn_fast.runtime.captured import CapturedProgram, Work
 from tests.gpu_kernels.faults import FAULTS, plant
@@ -26,7 +27,7 @@ def _untuned(monkeypatch):
 def build(first_bias=0.0):
     module = every_operation(0, 8)
     module.a.bias += first_bias
-    work = Work(module.plan((1, 3, 5, 4)), "fp16", 1, updates=True, masked=True)
+    work = Work(module.plan((1, 3, 5, 4)), "fp16", 1, UpdateKind(masked=True, extended=True))
     return build_and_test(
         partial(CapturedProgram, work=work, examples=[torch.tensor(0.0), torch.tensor(2)]),
         TritonBackend(DEVICE, "fp16"),
@@ -35,11 +36,13 @@ def build(first_bias=0.0):
 
 
 @pytest.mark.parametrize("fault", [name for name in FAULTS if name not in ("race", "compiler")])
+@pytest.mark.slow
 def test_a_planted_fault_is_caught(fault, monkeypatch):
     with pytest.raises(WrongResult, match=plant(monkeypatch, fault)):
         build()
 
 
+@pytest.mark.slow
 def test_weights_that_overflow_neither_fail_it_nor_hide_a_fault(monkeypatch):
     stepper = build(first_bias=1e6)
     stepper.replay()

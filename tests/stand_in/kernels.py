@@ -121,8 +121,12 @@ def ingest_kernel(x, target, centre, scale, SPLITS, **_):
     )
 
 
-def langevin_kernel(x, output, known, row, indices, seed, **_):
-    TorchBackend.langevin(ChainState(x, row, seed, indices, known), output)
+def ratios_kernel(**_):
+    """The twin of the update finds them."""
+
+
+def langevin_kernel(output, x, row, seed, indices, known, history, ratios, **_):
+    TorchBackend.langevin(ChainState(x, row, seed, indices, known, history, ratios), output)
 
 
 def affine_kernel(target, statistics, table, labels, REAL_CHANNELS, **_):

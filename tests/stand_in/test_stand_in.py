@@ -15,16 +15,13 @@ def passes_on_the_stand_in(*arguments):
     return "passed" in report and "skipped" not in report
 
 
-@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
-def test_the_scenarios(marks):
-    assert passes_on_the_stand_in("tests/test_gpu_scenarios.py", "-m", marks)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
+        "gpu_scenarios",
         "on_a_gpu",
+        "schedules",
         "accelerate",
         "changes",
         "editing",

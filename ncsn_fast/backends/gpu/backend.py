@@ -68,7 +68,7 @@ class TritonBackend(Backend):
 
     @staticmethod
     def langevin(state: ChainState, output: Tensor) -> None:
-        langevin(state.x, output, state.known, state.row, state.indices, state.seed)
+        langevin(output, **vars(state))
 
     @classmethod
     def hash_kernel(cls) -> HashKernel:

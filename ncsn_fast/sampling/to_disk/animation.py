@@ -1,6 +1,5 @@
 """A GIF of chains on their way from noise to pictures."""
 
-import copy
 from typing import IO
 
 import torch
@@ -29,9 +28,7 @@ def encode_animation(sampler: Sampler, indices: range, file: IO[bytes]) -> None:
                 )
             )
 
-    watched = copy.copy(sampler)
-    watched.callback = keep
-    watched.collect(indices, progress=False)
+    sampler.changed(sampler.schedule, keep).collect(indices, progress=False)
     first, *rest = (grid(torch.stack(list(state.values()))) for state in states.values())
     durations = [FRAME_MS] * len(rest) + [LAST_FRAME_MS]
     first.save(file, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,6 +14,7 @@ from torch import nn
 
 from ncsn_fast.checkpoint.save import weights_digest
 from ncsn_fast.files import atomic_write, differences, reading_json, remove_partials
+from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.sampling.sampler import Sampler
 
 RECORD_NAME = "ncsn_fast.json"
@@ -26,17 +28,25 @@ def settings_of(sampler: Sampler) -> dict[str, Any]:
     assert isinstance(module, nn.Module)
     assert architecture is not None
     schedule = sampler.schedule
-    lowest = max(schedule.steps, key=lambda step: step.level)  # the first at the last level
-    rounded = [
-        f"{value:.5g}" for step in schedule.steps for value in (*step, schedule.sigmas[step.level])
-    ]
+    lowest = min(schedule.steps, key=lambda step: step.sigma)  # the first at the last level
+    numbers: list[float] = [*(schedule.start or ()), *(schedule.clip or ())]  # type: ignore[list-item]
+    for step, level in zip(schedule.steps, sampler.levels.tolist(), strict=True):
+        numbers += level, step.step_size, step.noise, step.carry, step.sigma
+        numbers += () if step.is_langevins else (step.keep, step.adapts, *step.denoised)
+    rounded = [f"{number or 0:.5g}" for number in numbers]
+    if isinstance(architecture, Architecture):
+        network = {
+            "activation": architecture.activation,
+            "input_transform": architecture.input_transform,
+            "divide_by_sigma": sampler.divisors is not None,
+            "circular_convs": sorted(architecture.circular_convs),
+        }
+    else:
+        network = {"architecture": asdict(architecture)}  # type: ignore[dict-item]
     return {
         "format_version": FORMAT_VERSION,
         "model": weights_digest(module),
-        "activation": architecture.activation,
-        "input_transform": architecture.input_transform,
-        "divide_by_sigma": sampler.divisors is not None,
-        "circular_convs": sorted(architecture.circular_convs),
+        **network,
         "seed": sampler.seed,
         "shape": sampler.shape,
         "evaluations": len(schedule.steps),

@@ -1,0 +1,68 @@
+"""`denoiser`: any model as D(x, sigma), its estimate of the clean image."""
+
+import torch
+from torch import Tensor, nn
+
+from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.sigma_network import check_in_range, position_among
+from ncsn_fast.runtime.accelerated import accelerate
+from ncsn_fast.sampling.official_loop import as_score
+from ncsn_fast.sampling.resolved_model import Model, ResolvedModel, resolve_model
+
+ON_A_LEVEL = 1e-3  # of the distance between two levels
+
+
+def denoiser(
+    model: Model, *, precision: str | None = None, backend: str | None = None
+) -> "Denoiser":
+    """A module `D(x, sigma)`: Tweedie's estimate of the image that x is, plus noise of sigma.
+
+    Both are in the data's own units. `sigma` is a number or one an image, anywhere between the
+    model's lowest and highest noise levels. The network runs as `accelerate` would run it.
+    """
+    resolved = resolve_model(model)
+    if not isinstance(resolved.score, nn.Module) or resolved.architecture is None:
+        raise TypeError(
+            "denoiser takes a model from `load` or `train`, or an NCSN or NCSNv2 module"
+        )
+    if resolved.architecture.input_transform == "logit":
+        raise ValueError("this model was trained on noise added to logits, not to the data itself")
+    engine = {"precision": precision or resolved.precision, "backend": backend or resolved.backend}
+    return Denoiser(resolved, accelerate(resolved.score, **engine))  # type: ignore[arg-type]
+
+
+class Denoiser(nn.Module):
+    def __init__(self, resolved: ResolvedModel, network: nn.Module) -> None:
+        super().__init__()
+        self.network, self.space, self.architecture = network, resolved.space, resolved.architecture
+        self.ladder = resolved.ladder(None)  # in the units of the network's own input
+        ends = self.space.from_data(torch.tensor([0, 1], dtype=torch.float64, device="cpu"))
+        self.stretch = ends.diff().item()  # from the data's units to those
+
+    def forward(self, x: Tensor, sigma: Tensor | float) -> Tensor:
+        sigma = torch.as_tensor(sigma, device=x.device).float().reshape(-1)
+        if x.ndim != 4 or len(sigma) not in (1, len(x)):
+            raise ValueError(
+                f"x is [N, C, H, W] with 1 or N sigmas, not {list(x.shape)} with {len(sigma)}"
+            )
+        check_in_range("sigma", sigma, self.ladder / self.stretch)
+        sigma = sigma.expand(len(x))
+        noise = self._noise(self.space.from_data(x.float()), sigma * self.stretch)
+        return (x - sigma.view(-1, 1, 1, 1) * noise).to(x.dtype)
+
+    def _noise(self, x: Tensor, sigma: Tensor) -> Tensor:
+        """The network's estimate of the standard normal noise in x."""
+        if not isinstance(self.architecture, Architecture):
+            return -sigma.view(-1, 1, 1, 1) * self.network(x, sigma)
+        ladder = self.ladder.to(x.device)
+        score = as_score(self.network, x, self.ladder.tolist())  # type: ignore[arg-type]
+
+        def at(levels: Tensor) -> Tensor:
+            return -ladder[levels.long()].view(-1, 1, 1, 1) * score(x, levels.long())
+
+        # NCSNv2 gives the same estimate at every level. NCSN's is interpolated between two.
+        position = position_among(ladder, sigma)
+        is_between = (position - position.round()).abs().max() > ON_A_LEVEL
+        if not (self.architecture.conditional and is_between):
+            return at(position.round())
+        return at(position.floor()).lerp(at(position.ceil()), position.frac().view(-1, 1, 1, 1))
