@@ -33,15 +33,11 @@ SOLVERS = {
 }
 
 
-def scheduler_for(solver):
-    kind, options = SOLVERS[solver]
-    return kind.from_config(diffusers.DDPMScheduler.load_config(NAME), **options)
-
-
 def solve(unet, solver):
     """From the starts that our chains have."""
     z = philox.normal(torch.tensor([SEED]), torch.arange(IMAGES), philox.START_DRAW, 3 * 32 * 32)
-    x, scheduler = z.view(-1, 3, 32, 32).to(DEVICE), scheduler_for(solver)
+    x, (kind, options) = z.view(-1, 3, 32, 32).to(DEVICE), SOLVERS[solver]
+    scheduler = kind.from_pretrained(NAME, **options)
     scheduler.set_timesteps(PEERS_BUDGET)
     for step in scheduler.timesteps:
         x = scheduler.step(unet(x, step).sample, step, x).prev_sample
@@ -79,7 +75,9 @@ def main():
     save_grid(torch.cat([images[:16] for images in shown]), PICTURES / "ddpm_solvers.png", 16)
     save_grid(drawn["fast", 20], PICTURES / "ddpm_samples.png", 16)
 
-    pipeline = diffusers.DDPMPipeline(unet, scheduler_for(best))
+    print(*rows, sep="\n", flush=True)
+
+    pipeline = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler.from_pretrained(NAME))
     pipeline.set_progress_bar_config(disable=True)
     runs = {
         "ncsn_fast": lambda: ours(PEERS_BUDGET, TIMED_IMAGES),
@@ -91,7 +89,7 @@ def main():
         {"machine": machine.describe(), "grey levels": rows, "seconds": times}, indent=1
     )
     (machine.RESULTS / "against_diffusers.json").write_text(text + "\n")
-    print(*rows, times, sep="\n")
+    print(times)
 
 
 if __name__ == "__main__":
