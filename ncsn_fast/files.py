@@ -47,7 +47,14 @@ def reading_json(path: Path) -> Iterator[None]:
     """Blame the file if the settings that this block takes from it are not as we write them."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+    except (
+        ValueError,
+        TypeError,
+        ArithmeticError,
+        LookupError,
+        AttributeError,
+        RecursionError,
+    ) as error:
         raise ValueError(
             f"the settings in {path} are damaged ({type(error).__name__}: {error})"
         ) from error

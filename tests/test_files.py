@@ -15,6 +15,7 @@ import ncsn_fast
 from bench.official_style import copy_of
 from ncsn_fast.checkpoint.native import read_safetensors
 from ncsn_fast.checkpoint.published import RELEASES
+from ncsn_fast.checkpoint.score_sde import UNTRAINED_WEIGHT
 from ncsn_fast.checkpoint.torch_file import entries, read_torch_file
 from ncsn_fast.models.equivalence import read_architecture
 from ncsn_fast.models.settings import SamplingSettings
@@ -45,7 +46,7 @@ def test_every_layout(folder):
     state = torch.get_rng_state()
     model = ncsn_fast.load(folder)
     assert score_error(model, folder) < 1e-4
-    assert all(weight.requires_grad for weight in model.parameters())
+    assert all(w.requires_grad for name, w in model.named_parameters() if name != UNTRAINED_WEIGHT)
     assert torch.equal(torch.get_rng_state(), state)
 
 

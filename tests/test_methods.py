@@ -7,6 +7,7 @@ import ncsn_fast
 from ncsn_fast.checkpoint.published import RELEASES
 from ncsn_fast.models.settings import SamplingSettings
 from ncsn_fast.sampling.methods import langevin_steps
+from ncsn_fast.sampling.short_chains import starts_low
 from tests.goldens import DATA
 
 
@@ -15,9 +16,9 @@ def schedule(release, method, evaluations=None):
         None, release.steps_per_level, release.step_size, not release.conditional
     )
     unset = dict.fromkeys(["steps_per_level", "step_size", "denoise"])
-    diagonal = release.channels**0.5 * release.side
+    is_low = starts_low(release.sigmas, release.channels**0.5 * release.side)
     return langevin_steps(
-        settings, release.sigmas.tolist(), diagonal, method=method, evaluations=evaluations, **unset
+        settings, release.sigmas.tolist(), is_low, method=method, evaluations=evaluations, **unset
     )
 
 

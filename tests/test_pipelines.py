@@ -98,6 +98,7 @@ def test_what_we_do_not_reproduce_is_refused_by_name(tmp_path):
         ("scheduler/scheduler_config.json", "rescale_betas_zero_snr", True),
         ("scheduler/scheduler_config.json", "variance_type", "learned_range"),
         ("scheduler/scheduler_config.json", "predict_epsilon", False),
+        ("scheduler/scheduler_config.json", "beta_schedule", "mine"),
         ("unet/config.json", "num_class_embeds", 10),
         ("unet/config.json", "out_channels", 6),
     ]:
@@ -109,6 +110,9 @@ def test_what_we_do_not_reproduce_is_refused_by_name(tmp_path):
     edit(tmp_path / "unet/config.json", layers_per_block=2)
     with pytest.raises(ValueError, match="missing: unet"):
         ncsn_fast.load(tmp_path)
+    edit(tmp_path / "unet/config.json", norm_num_groups=0)
+    with pytest.raises(ValueError, match=r"config\.json are damaged"):
+        ncsn_fast.load(tmp_path / "model_index.json")
 
 
 @pytest.mark.slow

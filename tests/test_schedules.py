@@ -4,6 +4,7 @@ import math
 from dataclasses import FrozenInstanceError, replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -106,6 +107,8 @@ def test_a_chain_starts_part_way_down_from_an_image():
     assert x.std().item() ** 2 == pytest.approx((share + share**2) * sigma**2, rel=0.1)
     lower = ncsn_fast.make_schedule(tiny(), start_sigma=1)
     assert lower.steps == ncsn_fast.make_schedule(tiny()).steps[2:]
+    fast = partial(ncsn_fast.make_schedule, ncsn_fast.load("fashion"), method="fast")
+    assert len(fast(start_sigma=1).steps) < len(fast(start_sigma=5).steps) < len(fast().steps)
     assert lower.start == Start(None, lower.steps[0].sigma)
 
 
@@ -146,7 +149,33 @@ def test_editing(method):
     known = torch.arange(32) < 16
     completed = ncsn_fast.inpaint(model, ends.flip(0), known, seed=0, method=method)
     assert torch.equal(completed[..., :16], ends.flip(0)[..., :16])
-    assert error(completed[..., 16:], ends[..., 16:]) < 0.05  # since the pixels are independent
+    assert completed[..., 16:].std().item() == pytest.approx(DEVIATION, rel=0.2)
+
+
+class SharedBrightness(torch.nn.Module):
+    """The score of images whose pixels are all one normal number, of mean 0.5 and deviation 0.2."""
+
+    def forward(self, x, sigma):
+        sigma, mean = sigma.view(-1, 1, 1, 1), x.mean((1, 2, 3), keepdim=True)
+        return (mean - x) / sigma**2 + (0.5 - mean) / (sigma**2 + 0.04 * x[0].numel())
+
+
+def test_a_hole_adapts_to_the_known_pixels_with_the_fast_method():
+    model, known = gaussian(), torch.arange(8) < 4
+    model.network = SharedBrightness()
+    filled = ncsn_fast.inpaint(model, torch.full((32, 1, 8, 8), 0.75), known, seed=0, method="fast")
+    assert filled[..., 4:].mean().item() == pytest.approx(0.75, abs=0.01)
+
+
+def test_a_schedule_takes_plain_values_and_an_edited_sigma():
+    model = tiny()
+    steps = [ncsn_fast.make_schedule(model).steps[0]._replace(sigma=model.sigmas[1].item())]
+    assert Schedule(steps).levels(model.sigmas, must_match=True).tolist() == [1]
+    plain = Schedule([Step(1, denoised=np.ones(2))], (0, 2), np.array([0, 1]))
+    assert plain == Schedule([Step(1, denoised=(1.0, 1.0))], Start(0, 2), (0.0, 1.0))
+    for steps, clip in (([Step(1, 0.1)], (0, 1)), (plain.steps, (1, 0))):
+        with pytest.raises(ValueError, match="clip"):
+            Schedule(steps, clip=clip)
 
 
 @pytest.mark.slow

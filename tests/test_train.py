@@ -124,7 +124,7 @@ def test_complex_data_comes_back_complex(tmp_path):
 def test_running_out_of_memory_names_the_batch_size_and_holds_no_folder(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(
-            learner, "ladder_loss", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
+            learner, "denoising_loss", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
         )
         with pytest.raises(MemoryError, match="batch of 64: pass a smaller batch_size"):
             ncsn_fast.train(BARS, tmp_path, steps=1, **SMALL | {"batch_size": 64})
@@ -226,8 +226,8 @@ def test_nothing_is_overwritten(tmp_path):
 
 
 def test_a_bad_loss_keeps_the_last_good_state(tmp_path, monkeypatch):
-    factors, loss = iter([1] * 5 + [torch.nan] * 9), learner.ladder_loss
-    monkeypatch.setattr(learner, "ladder_loss", lambda *a, **k: loss(*a, **k) * next(factors))
+    factors, loss = iter([1] * 5 + [torch.nan] * 9), learner.denoising_loss
+    monkeypatch.setattr(learner, "denoising_loss", lambda *a, **k: loss(*a, **k) * next(factors))
     with pytest.raises(FloatingPointError, match="not finite"):
         ncsn_fast.train(BARS, tmp_path, steps=9, checkpoint_every=2, **SMALL)
     tensors, step = state(tmp_path)

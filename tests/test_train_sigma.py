@@ -80,7 +80,18 @@ def test_a_run_goes_on_with_another_rate_or_batch_only_when_asked(tmp_path):
     changed = {"learning_rate": 1e-6, "batch_size": 4}
     moved = go(steps=3, retune=True, **changed).network.layers[0].weight - start
     assert 0 < moved.abs().max() < 2e-6
+    with pytest.raises(FileExistsError, match=r"learning_rate is 1e-06 .*another folder$"):
+        go(steps=4, batch_size=2, retune=True)  # a rate that is left out is not reset
     go(steps=4, **changed)  # these are now the run's own
+
+
+def test_ones_own_module_gets_plain_contiguous_images(tmp_path):
+    class Flat(nn.Linear):
+        def forward(self, x, sigma):
+            return super().forward(x.view(len(x), -1)).view_as(x)
+
+    model = train(torch.rand(9, 3, 5, 6), tmp_path, init=(flat := Flat(90, 90).double()), steps=1)
+    assert 0 < (model.network.weight - flat.weight).abs().max() < 1e-6
 
 
 def test_the_published_recipe():

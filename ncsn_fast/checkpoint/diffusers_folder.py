@@ -10,19 +10,24 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ncsn_fast.checkpoint.description import Description
-from ncsn_fast.checkpoint.native import read_safetensors
+from ncsn_fast.checkpoint.native import is_safetensors, read_safetensors
 from ncsn_fast.checkpoint.torch_file import named_tensors, read_torch_file
 from ncsn_fast.extras import import_extra
 from ncsn_fast.files import reading_json
 from ncsn_fast.limits import MOST_CONFIG_BYTES, MOST_LEVELS
 from ncsn_fast.models.diffusers_unet import PREDICTIONS, DiffusersArchitecture
-from ncsn_fast.models.settings import geometric_ladder
+from ncsn_fast.models.settings import as_shape, geometric_ladder
 
 HUB_PREFIX, INDEX = "hf://", "model_index.json"
-WEIGHT_FILES = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
+WEIGHT_FILES = [  # the best first
+    f"diffusion_pytorch_model{variant}.{suffix}"
+    for variant in ("", ".fp16")
+    for suffix in ("safetensors", "bin")
+]
 SCHEDULERS = {"DDPMPipeline": "DDPMScheduler", "ScoreSdeVePipeline": "ScoreSdeVeScheduler"}
 # The settings that we follow. Any other must have its default. `timestep_spacing` changes nothing
 # when every time step is taken, and nor do the last two without thresholding.
@@ -32,6 +37,7 @@ FOLLOWED = {
     *("clip_sample", "clip_sample_range", "prediction_type", "timestep_spacing"),
     *("dynamic_thresholding_ratio", "sample_max_value"),
 }
+BETA_SCHEDULES = "linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid"
 VARIANCES = {"fixed_small": "small", "fixed_small_log": "small", "fixed_large": "large"}
 # Files from early releases of diffusers name attention's layers thus, and hold some weights twice.
 OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
@@ -41,7 +47,8 @@ OLD_COPIES = re.compile(r"time_proj\.W|.*\.Conv2d_0\.\w+")
 def find_pipeline(source: str | Path) -> Path | None:
     """The pipeline's folder, or None if `source` names none. An hf:// name is downloaded."""
     if not (isinstance(source, str) and source.startswith(HUB_PREFIX)):
-        folder = Path(source).expanduser()
+        path = Path(source).expanduser()
+        folder = path.parent if path.name == INDEX else path
         return folder if (folder / INDEX).is_file() else None
     name, _, revision = source.removeprefix(HUB_PREFIX).partition("@")
     hub = import_extra("huggingface_hub", "diffusers")
@@ -71,7 +78,7 @@ def describe_pipeline(folder: Path) -> Description[DiffusersArchitecture]:
     kind = SCHEDULERS[index["_class_name"]]
     for part, wanted in (("unet", "UNet2DModel"), ("scheduler", kind)):
         _check_choice(INDEX, part, index.get(part), [["diffusers", wanted]])
-    unet, _ = _settings(diffusers.UNet2DModel, _part(folder, "unet") / "config.json")
+    unet, _ = _settings(diffusers.UNet2DModel, unet_path := _part(folder, "unet") / "config.json")
     path = _part(folder, "scheduler") / "scheduler_config.json"
     scheduler, defaults = _settings(getattr(diffusers, kind), path)
     for name in scheduler.keys() - FOLLOWED:
@@ -89,6 +96,7 @@ def describe_pipeline(folder: Path) -> Description[DiffusersArchitecture]:
     prediction = scheduler["prediction_type"] if is_ddpm else "score"
     if is_ddpm:
         _check_choice(path.name, "prediction_type", prediction, PREDICTIONS[1:])
+        _check_choice(path.name, "beta_schedule", scheduler["beta_schedule"], BETA_SCHEDULES)
         _check_choice(path.name, "variance_type", scheduler["variance_type"], VARIANCES)
         _check_choice(
             path.name, "predict_epsilon", _read_json(path).get("predict_epsilon", True), [True]
@@ -98,19 +106,23 @@ def describe_pipeline(folder: Path) -> Description[DiffusersArchitecture]:
         settings = (_ddpm_settings if is_ddpm else _score_sde_settings)(scheduler)
         description.set(f"from {path.name}", **settings)
         description.sampling.check()
-    if sides := unet["sample_size"]:
-        shape = unet["in_channels"], *([sides] * 2 if isinstance(sides, int) else sides)
-        description.set("from config.json", shape=shape)
+    with reading_json(unet_path), torch.device("meta"):
+        description.architecture.build()
+        if sides := unet["sample_size"]:
+            shape = as_shape(sides if isinstance(sides, list) else [sides] * 2, unet["in_channels"])
+            description.set("from config.json", shape=shape)
     return description
 
 
 def read_unet_weights(folder: Path) -> tuple[dict[str, Tensor], Path]:
     """By their names in a `DiffusersNetwork`, and the file that they are from."""
-    safe, pickled = (_part(folder, "unet") / name for name in WEIGHT_FILES)
-    if not safe.is_file() and not pickled.is_file():
-        raise FileNotFoundError(f"{safe.parent} holds neither of {', '.join(WEIGHT_FILES)}")
-    path = safe if safe.is_file() else pickled
-    stored = read_safetensors(path)[0] if path == safe else named_tensors(read_torch_file(path))
+    held = [path for name in WEIGHT_FILES if (path := _part(folder, "unet") / name).is_file()]
+    if not held:
+        raise FileNotFoundError(f"{folder} has no {WEIGHT_FILES[0]}, and we read no shards")
+    path = held[0]
+    stored = (
+        read_safetensors(path)[0] if is_safetensors(path) else named_tensors(read_torch_file(path))
+    )
     return {
         "unet." + ".".join(OLD_NAMES.get(part, part) for part in key.split(".")): weight
         for key, weight in stored.items()

@@ -69,6 +69,13 @@ def load(
     For a run of your own module, `module` is one of the same class, which is copied.
     """
     check_flags(ema=ema, divide_by_sigma=divide_by_sigma)
+    if sde not in (None, "ve"):
+        raise ValueError(
+            f"sde is {sde!r}, but only 've' can be loaded: for the others, build score_sde's own "
+            "module and pass it to `accelerate`"
+        )
+    if not isinstance(module, nn.Module | None):
+        raise TypeError(f"module is an nn.Module, not {module!r}")
     for_ncsn = {
         "config": config or None,
         "input_transform": None if input_transform is ... else input_transform,

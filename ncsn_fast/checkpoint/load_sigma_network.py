@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ncsn_fast.arguments import refuse_options
+from ncsn_fast.arguments import positive_number, refuse_options
 from ncsn_fast.checkpoint.description import Description
 from ncsn_fast.checkpoint.diffusers_folder import describe_pipeline, read_unet_weights
 from ncsn_fast.checkpoint.native import describe_sigma_network, group
@@ -57,14 +57,16 @@ def _build(description: Description, weights: Weights, origin: str, given: Given
     architecture = description.architecture
     if given.sigmas is not None:
         if description.sigmas is not None:
-            raise ValueError("this file has its own noise levels: pass other sigmas= to `sample`")
+            raise ValueError(
+                "this file's noise levels cannot be replaced; in Python, `sample` takes others"
+            )
         description.set("given", sigmas=given.sigmas)
     if description.sigmas is None:
         raise ValueError("the weights do not give the noise levels: pass sigmas=")
     if given.shape is not None:
         description.set("given", shape=as_shape(given.shape, architecture.channels))
     if given.snr is not None:
-        description.set("given", snr=given.snr)
+        description.set("given", snr=positive_number("snr", given.snr))
     description.sampling.check()
     if description.sampling.shape:
         architecture.check_shape(description.sampling.shape)

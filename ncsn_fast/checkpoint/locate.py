@@ -12,6 +12,7 @@ BUNDLED = Path(__file__).parents[1] / "models"
 RUN_MODEL = "model.safetensors"
 CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors")
 CONFIG_SUFFIXES = (".yml", ".yaml")
+HUB_NAME = re.compile(r"[\w-]+/[\w-]+")
 # A YAML file with none of these keys belongs to some other program.
 NCSN_KEYS = re.compile("|".join(key.partition(".")[2] for key in NCSN_ONLY).encode())
 
@@ -29,6 +30,8 @@ def find_checkpoint(source: str | Path) -> Path:
             raise FileNotFoundError(f"{path} holds no {', '.join(CHECKPOINT_SUFFIXES)} file")
         raise FileNotFoundError(
             f"{path} is no file, folder or bundled model (those are: {', '.join(bundled)})"
+            + f". For the Hugging Face Hub, write hf://{source}"
+            * bool(HUB_NAME.fullmatch(str(source)))
         )
     if path / "checkpoint.pth" in files:
         return path / "checkpoint.pth"

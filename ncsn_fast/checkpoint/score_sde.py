@@ -85,11 +85,6 @@ def recognise_ncsnpp(weights: Mapping[str, Tensor]) -> NcsnppArchitecture:
 def describe_ncsnpp(
     weights: Mapping[str, Tensor], sigmas: Tensor | None, sde: str | None
 ) -> Description[NcsnppArchitecture]:
-    if sde not in (None, "ve"):
-        raise ValueError(
-            f"sde is {sde!r}, but only 've' can be loaded: for the others, build score_sde's own "
-            "module and pass it to `accelerate`"
-        )
     description = Description(recognise_ncsnpp(weights), None)
     if description.architecture.is_discrete and sde is None:
         raise ValueError(

@@ -24,7 +24,10 @@ class OwnArchitecture(SigmaArchitecture):
         return f"{self.name}, {self.channels}-channel input"
 
     def build(self) -> SigmaNetwork:
-        raise ValueError(f"these weights are of your own {self.name}: pass one as module=")
+        raise ValueError(
+            f"these weights are of your own {self.name}: pass one as module=, "
+            "or to `train` as init="
+        )
 
     def around(
         self,
@@ -34,7 +37,7 @@ class OwnArchitecture(SigmaArchitecture):
         sampling: SamplingSettings,
     ) -> "OwnNetwork":
         """A network on the CPU that holds a copy of the module, with these weights if given."""
-        model = OwnNetwork(self, copy.deepcopy(module).cpu())
+        model = OwnNetwork(self, copy.deepcopy(module).cpu().float())
         if weights is not None:
             check_layout(model.weights(), weights, self.name)
             model.load_state_dict(weights)

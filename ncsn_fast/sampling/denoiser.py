@@ -40,6 +40,8 @@ class Denoiser(nn.Module):
         self.stretch = ends.diff().item()  # from the data's units to those
 
     def forward(self, x: Tensor, sigma: Tensor | float) -> Tensor:
+        if not isinstance(x, Tensor) or not x.is_floating_point():
+            raise TypeError("x must be a floating-point tensor, in the data's units")
         sigma = torch.as_tensor(sigma, device=x.device).float().reshape(-1)
         if x.ndim != 4 or len(sigma) not in (1, len(x)):
             raise ValueError(

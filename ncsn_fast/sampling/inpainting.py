@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ncsn_fast.arguments import whole_number
+from ncsn_fast.arguments import refuse_options, whole_number
 from ncsn_fast.data.arrays import as_array
 from ncsn_fast.data.images import Data, open_images
 from ncsn_fast.data.ranges import UNIT, check_suits_model, suitably_scaled, survey
 from ncsn_fast.limits import MOST_COMPLETIONS
 from ncsn_fast.sampling.resolved_model import Model, ResolvedModel, resolve_model
 from ncsn_fast.sampling.sampler import Sampler
+
+FAST_EVALUATIONS = 100
 
 
 def inpaint(
@@ -62,6 +64,11 @@ class Inpainting:
     ) -> None:
         self.completions = whole_number("completions", completions, 1, MOST_COMPLETIONS + 1)
         resolved = resolve_model(model)
+        refuse_options("inpaint", start_sigma=options.get("start_sigma"))
+        if resolved.sees_sigma and options.get("method") == "fast":
+            # The ODE adds no noise to the holes, so they would never fully adapt to what is known.
+            budget = min(FAST_EVALUATIONS, len(resolved.ladder(options.get("sigmas"))))
+            options |= {"method": "ancestral", "evaluations": options.get("evaluations") or budget}
         channels = resolved.architecture.channels if resolved.architecture else None
         images = open_images(data, channels=channels, layout=layout, shrink=False)
         if images.is_resized:

@@ -22,7 +22,7 @@ from ncsn_fast.sampling.published_chains import (
 )
 from ncsn_fast.sampling.resolved_model import Model, ResolvedModel, resolve_model
 from ncsn_fast.sampling.schedule import SIGMA_TOLERANCE, Schedule, Start, Step
-from ncsn_fast.sampling.short_chains import fast_budget, short_chain
+from ncsn_fast.sampling.short_chains import fast_budget, short_chain, starts_low
 
 LANGEVIN_METHODS = ("langevin", "fast", "consistent")
 # For networks that see sigma, with the options that each takes beside `evaluations`.
@@ -80,7 +80,7 @@ def make_schedule(
         steps = langevin_steps(
             settings,
             levels[first:],
-            resolved.space.unit * math.sqrt(math.prod(resolved.shape(shape))),
+            starts_low(levels, resolved.space.unit * math.sqrt(math.prod(resolved.shape(shape)))),
             method=method,
             evaluations=evaluations,
             steps_per_level=steps_per_level,
@@ -100,7 +100,7 @@ def make_schedule(
 def langevin_steps(
     settings: SamplingSettings,
     sigmas: Sequence[float],
-    diagonal: float,
+    is_low: bool,
     *,
     method: str,
     evaluations: int | None,
@@ -134,11 +134,11 @@ def langevin_steps(
 
     full = steps_per_level * len(sigmas)
     if evaluations is None:
-        evaluations = fast_budget(sigmas, diagonal, full) if method == "fast" else len(sigmas)
+        evaluations = fast_budget(is_low, full) if method == "fast" else len(sigmas)
         evaluations = max(evaluations, 3)
     count = whole_number("evaluations", evaluations, 3, MOST_EVALUATIONS) - len(ending)
     time = full * step_size / sigmas[-1] ** 2
-    return short_chain(sigmas, diagonal, count, time, shares_noise=method == "fast") + ending
+    return short_chain(sigmas, is_low, count, time, shares_noise=method == "fast") + ending
 
 
 def _sigma_schedule(

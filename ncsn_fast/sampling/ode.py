@@ -38,8 +38,9 @@ def solver_steps(top: float, bottom: float, count: int, unit: float) -> list[Ste
 
 def _spaced(top: float, bottom: float, count: int) -> np.ndarray:
     """Densest where the picture forms: at even quantiles of a Cauchy law of log(sigma)."""
-    ends = np.arctan(np.log(np.array([top, bottom]) / DENSEST_SIGMA) / LOG_SIGMA_SPREAD)
-    return DENSEST_SIGMA * np.exp(LOG_SIGMA_SPREAD * np.tan(np.linspace(*ends, count)))  # type: ignore[no-any-return]
+    first, last = np.arctan(np.log(np.array([top, bottom]) / DENSEST_SIGMA) / LOG_SIGMA_SPREAD)
+    angles = np.linspace(first, last, count)
+    return DENSEST_SIGMA * np.exp(LOG_SIGMA_SPREAD * np.tan(angles))
 
 
 def _weights(nodes: np.ndarray, start: float, end: float) -> np.ndarray:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,7 +25,7 @@ class Step(NamedTuple):
 
     z is new standard normal noise, and D = x + sigma^2 * score is the denoised image. If the step
     `adapts`, each image's `noise` is multiplied by |z| / |score|, and its `step_size` by the square
-    of that. `level` is the index of `sigma` among the noise levels, and is looked up if left out.
+    of that. `level` is the index of `sigma` among the noise levels, in case two of them are equal.
     """
 
     sigma: float
@@ -62,15 +63,18 @@ class Schedule:
     sigmas: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "steps", tuple(self.steps))
-        whole_number("the number of steps", len(self.steps), 1, MOST_EVALUATIONS + 1)
-        for step in {id(step): step for step in self.steps}.values():
-            if not isinstance(step, Step):
-                raise TypeError(f"a schedule's steps are Step values, not {type(step).__name__}")
-            if not (step.sigma > 0 and all(map(math.isfinite, (*step[:5], *step.denoised)))):
-                raise ValueError(f"a step needs a positive sigma and finite numbers, not {step}")
-            if len(step.denoised) > 1 + HISTORY:
-                raise ValueError(f"a step can weigh {1 + HISTORY} denoised images at most")
+        steps = tuple(self.steps)
+        whole_number("the number of steps", len(steps), 1, MOST_EVALUATIONS + 1)
+        checked = {key: _checked(step) for key, step in {id(s): s for s in steps}.items()}
+        vars(self).update(
+            steps=tuple(checked[id(step)] for step in steps),
+            start=None if self.start is None else Start(*self.start),
+            clip=None if self.clip is None else tuple(map(float, self.clip)),
+        )
+        if self.clip and not self.clip[0] < self.clip[1]:
+            raise ValueError(f"clip is a range (low, high), not {self.clip}")
+        if self.clip and not any(step.denoised for step in checked.values()):
+            raise ValueError("clip applies to denoised images, which none of these steps weighs")
 
     def __repr__(self) -> str:
         span = f"sigma {self.steps[0].sigma:.4g} to {self.steps[-1].sigma:.4g}"
@@ -85,11 +89,12 @@ class Schedule:
             yield range(numbers[0], numbers[-1] + 1)
 
     def levels(self, ladder: Tensor, must_match: bool) -> Tensor:
-        """Each step's index in the ladder: its own `level`, or else that of the nearest sigma."""
+        """Each step's index in the ladder: that of the nearest sigma."""
         sigmas, logs = self._column("sigma").log(), ladder.double().log()
         nearest = torch.bucketize(-sigmas, -(logs[1:] + logs[:-1]) / 2)
-        own = nearest.new_tensor([-1 if s.level is None else s.level for s in self.steps])
-        levels = own.where((own >= 0) & (own < len(ladder)), nearest)
+        own = nearest.new_tensor([step.level or 0 for step in self.steps]).clamp(0, len(logs) - 1)
+        # A step's own level only tells apart levels of the same sigma.
+        levels = own.where((logs[own] - logs[nearest]).abs() < 1e-9, nearest)
         if must_match and (apart := (logs[levels] - sigmas).abs() > SIGMA_TOLERANCE).any():
             raise ValueError(
                 f"the schedule has sigma {sigmas[apart][0].exp():.4g}, which is none of the "
@@ -122,3 +127,14 @@ class Schedule:
     def _column(self, name: str) -> Tensor:
         values = [getattr(step, name) for step in self.steps]
         return torch.tensor(values, dtype=torch.float64, device="cpu")
+
+
+def _checked(step: Step) -> Step:
+    if not isinstance(step, Step):
+        raise TypeError(f"a schedule's steps are Step values, not {type(step).__name__}")
+    step = step._replace(denoised=tuple(np.ravel(step.denoised).tolist()))
+    if not (step.sigma > 0 and all(map(math.isfinite, (*step[:5], *step.denoised)))):
+        raise ValueError(f"a step needs a positive sigma and finite numbers, not {step}")
+    if len(step.denoised) > 1 + HISTORY:
+        raise ValueError(f"a step can weigh {1 + HISTORY} denoised images at most")
+    return step

@@ -23,19 +23,19 @@ def starts_low(sigmas: Sequence[float], diagonal: float) -> bool:
     return sigmas[0] < LOW_LADDER * diagonal
 
 
-def fast_budget(sigmas: Sequence[float], diagonal: float, full_steps: int) -> int:
-    return full_steps // (5 if starts_low(sigmas, diagonal) else 10)
+def fast_budget(is_low: bool, full_steps: int) -> int:
+    return full_steps // (5 if is_low else 10)
 
 
 def short_chain(
-    sigmas: Sequence[float], diagonal: float, count: int, time: float, *, shares_noise: bool
+    sigmas: Sequence[float], is_low: bool, count: int, time: float, *, shares_noise: bool
 ) -> list[Step]:
-    """`count` steps whose e add up to `time`, as far as they can.
+    """`count` steps whose e add up to `time`, as far as they can. `is_low` is `starts_low`.
 
     `shares_noise` uses each draw in two successive steps (Leimkuhler and Matthews), which removes
     the first-order bias of a large step.
     """
-    levels = _spread(sigmas, diagonal, count)
+    levels = _spread(sigmas, is_low, count)
     steps: list[Step] = []
     last_noise = 0.0
     for level, following in zip(levels, [*levels[1:], levels[-1]], strict=True):
@@ -52,8 +52,8 @@ def short_chain(
     return steps
 
 
-def _spread(sigmas: Sequence[float], diagonal: float, count: int) -> list[int]:
+def _spread(sigmas: Sequence[float], is_low: bool, count: int) -> list[int]:
     """Each step's level, from the first to the last."""
-    weights = np.sqrt(sigmas) if starts_low(sigmas, diagonal) else np.ones(len(sigmas))
+    weights = np.sqrt(sigmas) if is_low else np.ones(len(sigmas))
     ends = np.cumsum(weights)
     return np.searchsorted(ends, np.linspace(0, ends[-1], count)).tolist()  # type: ignore[no-any-return]

@@ -10,6 +10,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ncsn_fast.checkpoint.native import group
 from ncsn_fast.checkpoint.save import stored_weights
+from ncsn_fast.models.own_network import OwnNetwork
 from ncsn_fast.models.sigma_network import Network, SigmaNetwork
 from ncsn_fast.score_matching import denoising_loss, sliced_loss
 from ncsn_fast.training.batches import DROPOUT, NOISE, stream_seed
@@ -45,7 +46,10 @@ class Learner:
         distributed: bool = False,
     ) -> None:
         self.recipe, self.device, self.share, self.step = recipe, device, share, 0
-        self.model = model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        # A user's module may view its tensors in ways that channels-last ones do not allow.
+        is_own = isinstance(model, OwnNetwork)
+        self.layout = torch.preserve_format if is_own else torch.channels_last
+        self.model = model.to(device, memory_format=self.layout).train()  # type: ignore[call-overload]
         self.average = copy.deepcopy(model).requires_grad_(False) if recipe.ema else model
         self.sees_sigma = isinstance(model, SigmaNetwork)
         self.rate = recipe.learning_rate or default_rate(model)
@@ -65,7 +69,7 @@ class Learner:
     def take_step(self, x: Tensor) -> Tensor:
         """Train on this process's share of a batch, in the chain's space. Returns the loss."""
         with self._seeded_dropout():
-            loss = self._loss(x.contiguous(memory_format=torch.channels_last))
+            loss = self._loss(x.contiguous().to(memory_format=self.layout))
             self.optimizer.zero_grad()
             loss.backward()
         if self.sees_sigma:

@@ -53,7 +53,10 @@ def make_recipe(preset: str | None, given: dict[str, Any]) -> Recipe:
             given[name] = as_shape([value] * 2 if isinstance(value, int) else value, None)
         elif name == "ema" and not 0 <= value < 1:
             raise ValueError(f"ema is the average's decay, from 0 (none) to under 1, not {value}")
-    return replace(Recipe() if preset is None else _published(preset), **given)
+    base = Recipe() if preset is None else _published(preset)
+    if preset and (base.family == "ncsnpp") != (given.get("family", base.family) == "ncsnpp"):
+        raise ValueError(f"the preset {preset!r} does not suit the family {given['family']!r}")
+    return replace(base, **given)
 
 
 def _published(preset: str) -> Recipe:

@@ -1,6 +1,7 @@
 """A run's folder. One file holds the whole state, so a kill leaves the old state or the new."""
 
 import json
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,10 +27,17 @@ class Stored(NamedTuple):
 
 class Run:
     def __init__(
-        self, folder: Path, recipe: Recipe, data_digest: str, init_digest: str | None, retune: bool
+        self,
+        folder: Path,
+        recipe: Recipe,
+        data_digest: str,
+        init_digest: str | None,
+        given: Collection[str],
+        retune: bool,
     ) -> None:
-        """`retune` lets the settings in RETUNABLE differ from the stored ones."""
-        self.free = RETUNABLE if retune else ()
+        """With `retune`, those RETUNABLE settings that the user has `given` may differ."""
+        self.retunable = tuple(name for name in RETUNABLE if name in given)
+        self.free = self.retunable if retune else ()
         self.folder, self.path = folder, folder / RUN_MODEL
         self.reports = folder / "reports"
         settings = asdict(recipe) | {"data": data_digest, "init": init_digest}
@@ -54,7 +62,7 @@ class Run:
             )
             stored = Stored(tensors, whole_number("step", training["step"]), training.get("scale"))
         if changed:
-            could_retune = all(part.startswith(RETUNABLE) for part in changed.split("; "))
+            could_retune = all(part.startswith(self.retunable) for part in changed.split("; "))
             raise FileExistsError(
                 f"{self.folder} holds another run ({changed}): choose another folder"
                 + ", or pass retune=True to go on with these" * could_retune

@@ -1,5 +1,6 @@
 """`train`: from data to a model, in a folder that the same call resumes."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -80,6 +81,8 @@ def train(
     if init is not None:
         if fixed := [name for name in ("family", "width", "depth") if settings.get(name)]:
             raise ValueError(f"{', '.join(fixed)} cannot be chosen: the init model decides")
+        if not isinstance(init, nn.Module | str | os.PathLike):
+            raise TypeError(f"init is a module or a checkpoint's path, not {init!r}")
         init = unwrap(init) if isinstance(init, nn.Module) else load(init)
     if compile is None:
         pays = recipe.steps >= COMPILE_FROM_STEPS and place.device.type == "cuda"
@@ -97,7 +100,8 @@ def train(
     found = survey(images)
     # A module of the user's is built anew, with other random weights, each time that they resume.
     origin = None if init is None else type(init).__name__ if own is init else weights_digest(init)
-    run = Run(folder, recipe, found.digest, origin, retune)
+    given = [name for name, value in settings.items() if value is not None]
+    run = Run(folder, recipe, found.digest, origin, given, retune)
     with ExitStack() as stack:
         stack.enter_context(_process_group(place))
         run.stored()  # refuses before anything is written
@@ -107,7 +111,6 @@ def train(
         if stored:
             images, model = replace(images, scale=stored.scale), load_run(ema=False)
         else:
-            given = [name for name, value in settings.items() if value is not None]
             known_range = (
                 init.sampling.data_range if isinstance(init, ScoreNetwork | SigmaNetwork) else None
             )
