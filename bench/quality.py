@@ -50,7 +50,7 @@ MODELS = {  # name: (where it is, its settings)
     "ncsn_fashion": (ROOT / "tests/data/trained/ncsn_fashion", [FULL, FAST, FAST_FP8]),
     "ncsnpp_fashion": (
         ROOT / "tests/data/trained/ncsnpp_fashion",
-        [Setting("predictor_corrector"), Setting("predictor_corrector", 50), FAST],
+        [Setting("predictor_corrector"), Setting("ancestral", 20), FAST],
     ),
 }
 
@@ -96,7 +96,14 @@ def score(judge, source, setting, seed):
 def plot(rows):
     figure = Figure(figsize=(12, 3), layout="constrained")
     for panel, model in zip(figure.subplots(1, len(MODELS)), MODELS, strict=True):
-        for method in ("langevin", "fast", "fast, fp8", "consistent", "predictor_corrector"):
+        for method in (
+            "langevin",
+            "fast",
+            "fast, fp8",
+            "consistent",
+            "predictor_corrector",
+            "ancestral",
+        ):
             points = [
                 (r["evaluations"], r["frechet"])
                 for r in rows

@@ -17,7 +17,7 @@ from ncsn_fast.sampling.space import ChainSpace
 from ncsn_fast.score_matching import denoising_loss
 
 HELD_OUT_EVALUATIONS = 2048
-GRID_IMAGES = 16
+GRID_IMAGES, GRID_EVALUATIONS = 16, 50
 SIGMA_LEVELS = 32  # of a network that sees sigma, whose thousand levels are close together
 
 
@@ -66,9 +66,12 @@ def write_report(
             board.add_scalar("held_out/mean", np.mean([*losses.values()]), step)
             for level, loss in losses.items():
                 board.add_scalar(f"held_out_levels/{level:04}", loss, step)
+    chain: dict[str, Any] = {"method": "fast"}
+    if isinstance(model, SigmaNetwork):  # whose ODE leaves noise behind until it is well trained
+        chain = {"method": "ancestral", "evaluations": min(GRID_EVALUATIONS, len(model.sigmas))}
     try:
         images = sample(
-            model, GRID_IMAGES, seed=0, method="fast", backend=_backend(model), progress=False
+            model, GRID_IMAGES, seed=0, backend=_backend(model), progress=False, **chain
         )
     except FloatingPointError:
         return  # an untrained model's chain may diverge, which is no reason to stop training

@@ -36,4 +36,5 @@ def passes_on_the_stand_in(*arguments):
 )
 def test_what_the_gpu_check_will_run(name):
     too_large = "full_chunk or large_inputs"
-    assert passes_on_the_stand_in(f"tests/test_{name}.py", "-k", f"not ({too_large} or on_a_cpu)")
+    chosen = "-k", f"not ({too_large} or on_a_cpu)", "-m", "not slow"
+    assert passes_on_the_stand_in(f"tests/test_{name}.py", *chosen)
