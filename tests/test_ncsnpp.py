@@ -152,3 +152,10 @@ def test_it_is_saved_whole(name, tmp_path):
         model.sampling = replace(model.sampling, data_range=(-3, 5))
         with pytest.raises(ValueError, match=r"save as \.safetensors"):
             ncsn_fast.save(model, tmp_path / name)
+
+
+@pytest.mark.slow
+def test_the_trained_network_draws_garments_and_not_noise():
+    images = ncsn_fast.sample(DATA / "trained/ncsnpp_fashion", 16, seed=0)
+    assert images[..., 0, :4].median() < 0.05 < 0.15 < images[..., 10:18, 10:18].mean()
+    assert images.diff(dim=2).abs().mean() < 0.12  # clamped noise has about 0.4
