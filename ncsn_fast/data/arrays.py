@@ -82,7 +82,8 @@ def _read_idx(path: Path) -> np.ndarray:
     if len(content) < 4 or content[:2] != b"\0\0" or content[2] not in IDX_TYPES:
         raise ValueError("it is no picture, and no .npy, .npz, .pt or IDX file")
     shape = np.frombuffer(content, ">u4", content[3], offset=4)
-    return np.frombuffer(content, IDX_TYPES[content[2]], offset=4 + shape.nbytes).reshape(shape)
+    values = np.frombuffer(content, IDX_TYPES[content[2]], offset=4 + shape.nbytes)
+    return values.reshape(shape.tolist())
 
 
 def channels_first(array: np.ndarray, layout: str | None) -> np.ndarray:
