@@ -14,6 +14,7 @@ from ncsn_fast.limits import MOST_LEVELS
 Ladder = Tensor | np.ndarray | Sequence[float]
 
 LAST_TIME = 1e-5  # where the predictor-corrector chain ends, as time runs from 1 towards 0
+SIGMA_TOLERANCE = 1e-3  # relative; noise levels this close count as the same
 
 
 @dataclass(frozen=True)

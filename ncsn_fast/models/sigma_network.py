@@ -9,10 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ncsn_fast.models.model import ScoreNetwork, describe_ladder, described_settings
-from ncsn_fast.models.settings import SamplingSettings
+from ncsn_fast.models.settings import SIGMA_TOLERANCE, SamplingSettings
 from ncsn_fast.models.weight_checks import check_layout
-
-RANGE_TOLERANCE = 1e-3  # relative; a sigma this far outside a model's range still counts as inside
 
 
 @dataclass(frozen=True)
@@ -111,6 +109,6 @@ def check_in_range(name: str, values: Tensor, sigmas: Tensor) -> None:
     """Refuse noise levels that a model with these `sigmas` has never seen."""
     low, high = sigmas[-1].item(), sigmas[0].item()
     least, most = values.min().item(), values.max().item()
-    if not low * (1 - RANGE_TOLERANCE) <= least <= most <= high * (1 + RANGE_TOLERANCE):
+    if not low * (1 - SIGMA_TOLERANCE) <= least <= most <= high * (1 + SIGMA_TOLERANCE):
         found = f"{least:.4g}" if least == most else f"{least:.4g} to {most:.4g}"
         raise ValueError(f"{name} is {found}, outside the model's range of {low:.4g} to {high:.4g}")

@@ -11,7 +11,7 @@ from ncsn_fast.arguments import check_flags, positive_number, refuse_options, wh
 from ncsn_fast.limits import MOST_EVALUATIONS, MOST_LEVELS
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.ladder import STEPS_PER_LEVEL, choose_step_size, step_size_for_new_ladder
-from ncsn_fast.models.settings import Ladder, SamplingSettings
+from ncsn_fast.models.settings import SIGMA_TOLERANCE, Ladder, SamplingSettings
 from ncsn_fast.models.sigma_network import SigmaNetwork
 from ncsn_fast.sampling import ode
 from ncsn_fast.sampling.published_chains import (
@@ -21,7 +21,7 @@ from ncsn_fast.sampling.published_chains import (
     predictor_corrector,
 )
 from ncsn_fast.sampling.resolved_model import Model, ResolvedModel, resolve_model
-from ncsn_fast.sampling.schedule import SIGMA_TOLERANCE, Schedule, Start, Step
+from ncsn_fast.sampling.schedule import Schedule, Start, Step
 from ncsn_fast.sampling.short_chains import fast_budget, short_chain, starts_low
 
 LANGEVIN_METHODS = ("langevin", "fast", "consistent")

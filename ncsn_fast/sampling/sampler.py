@@ -103,7 +103,7 @@ class Sampler:
             raise TypeError(f"schedule is a Schedule, not {type(schedule).__name__}")
         else:
             refuse_options("a chain whose schedule= is given", **method_options)
-        self.ladder = ladder = resolved.ladder(schedule.sigmas if sigmas is None else sigmas)
+        ladder = resolved.ladder(schedule.sigmas if sigmas is None else sigmas)
         self.schedule, self.shape, self.space = schedule, resolved.shape(shape), resolved.space
         self.levels = schedule.levels(ladder, must_match=not resolved.sees_sigma)
         if resolved.sees_sigma:

@@ -13,8 +13,7 @@ from torch import Tensor
 from ncsn_fast.arguments import whole_number
 from ncsn_fast.backends.interface import HISTORY, Row
 from ncsn_fast.limits import MOST_EVALUATIONS
-
-SIGMA_TOLERANCE = 1e-3  # relative; noise levels this close count as the same
+from ncsn_fast.models.settings import SIGMA_TOLERANCE
 
 
 class Step(NamedTuple):
