@@ -378,3 +378,11 @@ def test_the_format_before_pytorch_1_6_is_read_whole_or_refused(seed, tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(ValueError, match="truncated"):
             read_torch_file(path)
+
+
+def test_an_old_file_that_ends_inside_an_empty_storage_is_refused(tmp_path):
+    path = tmp_path / "old.pth"
+    torch.save({"empty": torch.empty(0)}, path, _use_new_zipfile_serialization=False)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ValueError, match="truncated"):
+        read_torch_file(path)

@@ -5,6 +5,7 @@ version, a description of the machine, the saved object, and the keys of its sto
 follow in the order of those keys, each as an 8-byte count of elements and then its bytes.
 """
 
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch._weights_only_unpickler import Unpickler  # what `weights_only=True` reads with
 from torch.serialization import MAGIC_NUMBER, PROTOCOL_VERSION
 
-COUNT_BYTES = 8
+COUNT = struct.Struct("<q")
 
 
 class _Storages:
@@ -54,7 +55,7 @@ def load_legacy(path: Path) -> Any:
         if sorted(keys) != sorted(storages.by_key):
             raise ValueError("the file's storages are not those that it names")
         for values in map(storages.by_key.__getitem__, keys):
-            count = int.from_bytes(file.read(COUNT_BYTES), "little")
+            (count,) = COUNT.unpack(file.read(COUNT.size))
             room = memoryview(values.view(torch.uint8).numpy())
             if count != len(values) or file.readinto(room) != values.nbytes:
                 raise EOFError("a storage is not as long as the file says")
