@@ -10,7 +10,7 @@ import torch
 import ncsn_fast
 from bench.ncsnpp_style import NCSNpp, Speech
 from ncsn_fast.checkpoint.load import circular_convs
-from ncsn_fast.compiler.plan import plan_graph
+from ncsn_fast.compiler.planner import plan_graph
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.model import ScoreNetwork
 from ncsn_fast.models.settings import SamplingSettings, geometric_ladder

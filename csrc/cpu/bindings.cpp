@@ -65,6 +65,11 @@ Operation read_operation(const InstructionSet& isa, const py::dict& step) {
              number("groups"), field<float>(step, "epsilon")};
   op.filter = {floats("taps"), number("size"), number("up"), number("down"), number("pad")};
   op.heads = number("heads");
+  op.gradient = read_map(isa, step, "gradient");
+  op.coefficients = read_map(isa, step, "coefficients");
+  op.factors = field<std::array<float, 2>>(step, "factors");
+  op.first_channel = number("first_channel");
+  op.source_is_activated = field<bool>(step, "source_is_activated");
   op.before = field<Activation>(step, "before");
   op.after = field<Activation>(step, "after");
   op.weights = floats("weights");
@@ -101,7 +106,12 @@ PYBIND11_MODULE(_cpu, module) {
       .value("conv", Kind::conv)
       .value("mean_pool", Kind::mean_pool)
       .value("max_pool", Kind::max_pool)
-      .value("resize", Kind::resize);
+      .value("resize", Kind::resize)
+      .value("norm_gradient", Kind::norm_gradient)
+      .value("pointwise_gradient", Kind::pointwise_gradient)
+      .value("max_pool_gradient", Kind::max_pool_gradient)
+      .value("pixel_sums", Kind::pixel_sums)
+      .value("weight_gradient", Kind::weight_gradient);
   name_activations(py::enum_<Activation>(module, "Activation", py::module_local()));
   py::class_<InstructionSet>(module, "InstructionSet")
       .def_readonly("name", &InstructionSet::name)

@@ -65,6 +65,19 @@ void multiply_block(const Operation& op, int rows, const Vec* inputs, Vec* outpu
   }
 }
 
+// Takes the block's inputs through the prologue, and to inputs[position][channel block][row].
+void transform_block(const Operation& op, const Group& group, Block block, Vec* inputs, int rows,
+                     Index position_step, Team team) {
+  for_each_patch(op, block, op.input_blocks(), team,
+                 [&](Index image, Index, Patch patch, int tile, int channel_block) {
+                   const Affine affine = affine_of(op, group, image, channel_block);
+                   const auto [map, own_block] = input_of(op, channel_block);
+                   (op.is_pointwise() ? gather_patch : transform_patch)(
+                       op, patch, plane(map, group, image, own_block), affine.scale, affine.shift,
+                       inputs + Index(channel_block) * rows + tile, position_step);
+                 });
+}
+
 // Winograd has a product for each position, whose rows are the tiles. A pointwise operation has one
 // product, whose rows are all of the tiles' pixels.
 void convolve_block(const Operation& op, const Group& group, Block block, Team team) {
@@ -79,17 +92,7 @@ void convolve_block(const Operation& op, const Group& group, Block block, Team t
                                                                : 1) *
                                     step;
 
-  for_each_patch(op, block, op.input_blocks(), team,
-                 [&](Index image, Index, Patch patch, int tile, int channel_block) {
-                   const Affine affine = affine_of(op, group, image, channel_block);
-                   const int past = channel_block - op.source.blocks;
-                   const Vec* const source = past < 0
-                                                 ? plane(op.source, group, image, channel_block)
-                                                 : plane(op.appended, group, image, past);
-                   (pointwise ? gather_patch : transform_patch)(
-                       op, patch, source, affine.scale, affine.shift,
-                       inputs + Index(channel_block) * rows + tile, position_step);
-                 });
+  transform_block(op, group, block, inputs, rows, position_step, team);
   team.barrier();
   if (op.weights) multiply_block(op, rows, inputs, outputs, step, team);
   team.barrier();
@@ -103,8 +106,8 @@ void convolve_block(const Operation& op, const Group& group, Block block, Team t
 }
 
 // Cuts patches [first, end) into blocks of about equal size, none over `most` tiles.
-void convolve_patches(const Operation& op, const Group& group, Index first, Index end, int most,
-                      Team team) {
+template <class Body>
+void for_each_block(const Operation& op, Index first, Index end, int most, Team team, Body body) {
   const auto tiles_of = [&](Index number) { return op.patches[number % op.patch_count].tiles(); };
   Index left = 0;
   for (Index number = first; number < end; ++number) left += tiles_of(number);
@@ -113,7 +116,7 @@ void convolve_patches(const Operation& op, const Group& group, Index first, Inde
     Block block = {first, first, 0};
     while (block.end < end && block.tiles < even && block.tiles + tiles_of(block.end) <= most)
       block.tiles += tiles_of(block.end++);
-    convolve_block(op, group, block, team);
+    body(block);
     first = block.end;
     left -= block.tiles;
     if (first < end) team.barrier();
@@ -123,15 +126,18 @@ void convolve_patches(const Operation& op, const Group& group, Index first, Inde
 void convolve(const Operation& op, const Group& group, Team team) {
   const Index patches = Index(group.images) * op.patch_count;
   const bool plenty = Index(group.images) * op.tiles >= Index(team.size) * kFewestOwnTiles;
+  const auto convolve_patches = [&](Index first, Index end, int most, Team workers) {
+    for_each_block(op, first, end, most, workers,
+                   [&](Block block) { convolve_block(op, group, block, workers); });
+  };
   if (team.size == 1 || plenty || (has_few_weights(op) && patches >= team.size))
-    convolve_patches(op, group, team.begin(patches), team.end(patches), op.block_tiles, {0, 1});
+    convolve_patches(team.begin(patches), team.end(patches), op.block_tiles, {0, 1});
   else
-    convolve_patches(op, group, 0, patches, op.block_tiles * (team.size / 2), team);
+    convolve_patches(0, patches, op.block_tiles * (team.size / 2), team);
   if (!op.emits_statistics) return;
   team.barrier();
-  const Index planes = Index(group.images) * op.target.blocks;
-  for (Index i = team.begin(planes); i < team.end(planes); ++i)
-    merge_statistics(op, group, i / op.target.blocks, i % op.target.blocks);
+  for_each_plane(op.target, group, team,
+                 [&](int image, int block) { merge_statistics(op, group, image, block); });
 }
 
 }  // namespace

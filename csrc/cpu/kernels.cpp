@@ -1,9 +1,11 @@
 // Compiled once for each instruction set, with NCSN_ISA as its name.
 #include "attention.h"
 #include "convolution.h"
+#include "gradients.h"
 #include "hash.h"
 #include "langevin.h"
 #include "rows.h"
+#include "weight_gradient.h"
 
 #define NCSN_QUOTE(name) #name
 #define NCSN_NAME(name) NCSN_QUOTE(name)
@@ -42,6 +44,21 @@ void run_group(const Operation* operations, int count, Group group, Team team) {
         break;
       case Kind::resize:
         resize(*op, group, team);
+        break;
+      case Kind::norm_gradient:
+        norm_gradient(*op, group, team);
+        break;
+      case Kind::pointwise_gradient:
+        pointwise_gradient(*op, group, team);
+        break;
+      case Kind::max_pool_gradient:
+        max_pool_gradient(*op, group, team);
+        break;
+      case Kind::pixel_sums:
+        pixel_sums(*op, group, team);
+        break;
+      case Kind::weight_gradient:
+        weight_gradient(*op, group, team);
         break;
     }
     team.barrier();

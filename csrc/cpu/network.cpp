@@ -13,6 +13,7 @@ namespace {
 constexpr Index kHugePage = 2 << 20;
 // A tiny layer gains nothing from a second thread, and a small one has patches for only two.
 constexpr Index kTinyLayer = 400'000, kSmallLayer = 4'000'000, kLargeLayer = 32'000'000;
+constexpr int kSummedTiles = 96;  // that a weight gradient takes at a time
 constexpr Index kParallelUpdateValues = 1 << 13, kParallelHashBlocks = 256;
 
 Index divide_up(Index count, Index by) { return (count + by - 1) / by; }
@@ -58,7 +59,8 @@ bool is_wide(const Operation& op) { return std::max(op.input_channels(), op.targ
 template <class Body>
 void for_each_map(std::vector<Operation>& operations, Body body) {
   for (Operation& op : operations)
-    for (Map* map : {&op.source, &op.appended, &op.target, &op.residuals[0], &op.residuals[1]})
+    for (Map* map : {&op.source, &op.appended, &op.target, &op.residuals[0], &op.residuals[1],
+                     &op.gradient, &op.coefficients})
       if (map->blocks) body(*map);
 }
 
@@ -81,11 +83,17 @@ void Network::prepare(Stage& stage) {
       const Index floats = 2 * keys * channels + kQueries * (keys + channels);
       tile_floats_ = std::max(tile_floats_, divide_up(floats, kMostLanes) * kMostLanes);
     }
-    if (op.kind != Kind::conv) continue;
+    if (op.kind == Kind::max_pool_gradient)
+      tile_floats_ = std::max(tile_floats_, op.source.pixels() * kMostLanes);
+    if (op.kind != Kind::conv && op.kind != Kind::weight_gradient) continue;
     const std::vector<Patch>& patches = patches_.emplace_back(cut_patches(op));
     op.patches = patches.data();
     op.patch_count = patches.size();
     for (const Patch& patch : patches) op.tiles += patch.tiles();
+    if (op.kind == Kind::weight_gradient) {
+      prepare_weight_gradient(stage, op);
+      continue;
+    }
     op.block_tiles = op.is_pointwise() ? kPatchTiles * kPatchTiles : is_wide(op) ? 64 : 32;
     const Index products = !op.weights ? 0 : op.is_pointwise() ? kTilePixels : kPositions;
     stage.layer_products += products * op.tiles * op.input_channels() * op.target.channels;
@@ -97,6 +105,15 @@ void Network::prepare(Stage& stage) {
         std::max(tile_floats_, (kPositions + 1) * position_floats(op, op.block_tiles, isa_.lanes));
   }
   stage.layer_products /= Index(stage.operations.size());
+}
+
+void Network::prepare_weight_gradient(Stage& stage, Operation& op) {
+  stage.sums_over_images = true;
+  stage.group_images = chunk_;
+  op.block_tiles = op.is_pointwise() ? kPatchTiles * kPatchTiles : kSummedTiles;
+  const Index rows = op.block_tiles * (op.is_pointwise() ? kTilePixels : 1);
+  const Index each = summed_floats(op, isa_.lanes) + 2 * position_floats(op, rows, isa_.lanes);
+  shared_floats_ = std::max(shared_floats_, (op.is_pointwise() ? 1 : kPositions) * each);
 }
 
 float* Network::allocate(Index floats) {
@@ -139,6 +156,7 @@ Index Network::reserve(int threads) {
   affine_ = allocate(slots * affine_floats_);
   partials_ = allocate(slots * partial_floats_);
   tiles_ = allocate(threads * tile_floats_);
+  shared_ = allocate(shared_floats_);
   threads_ = threads;
   return bytes_;
 }
@@ -155,7 +173,8 @@ void Network::run_thread(const Stage& stage, int first, int count, Team team,
                          affine_ + slot * affine_floats_,
                          partials_ + slot * partial_floats_,
                          tiles_ + team.rank * tile_floats_,
-                         tiles_};
+                         tiles_,
+                         shared_};
     isa_.run_group(stage.operations.data(), stage.operations.size(), group, workers);
   };
   const Index products = stage.layer_products;
@@ -165,7 +184,7 @@ void Network::run_thread(const Stage& stage, int first, int count, Team team,
   const double sharing_efficiency = products < kLargeLayer ? 0.8 : 0.97;
   const bool balanced = count >= sharing_efficiency * each * team.size;
   const bool waits_on_weights = products >= kSmallLayer && 2 * each < stage.group_images;
-  if (products >= kTinyLayer && (!balanced || waits_on_weights)) {
+  if (stage.sums_over_images || (products >= kTinyLayer && (!balanced || waits_on_weights))) {
     for (Index round = 0; round < rounds; ++round) run(round, rounds, 0, team);
     return;
   }

@@ -30,9 +30,11 @@ class Network {
     std::vector<Operation> operations;
     int group_images = 1;      // how many a thread takes through it together
     Index layer_products = 0;  // multiplications in a mean layer, for one image
+    bool sums_over_images = false;
   };
 
   void prepare(Stage& stage);
+  void prepare_weight_gradient(Stage& stage, Operation& op);
   float* allocate(Index floats);
   void run_thread(const Stage& stage, int first, int count, Team team, int& next_group) const;
 
@@ -40,8 +42,8 @@ class Network {
   std::vector<Stage> stages_;
   std::vector<std::vector<Patch>> patches_;
   int batch_, chunk_, threads_ = 0;
-  Index affine_floats_ = 0, partial_floats_ = 0, tile_floats_ = 0, bytes_ = 0;
-  float *affine_ = nullptr, *partials_ = nullptr, *tiles_ = nullptr;
+  Index affine_floats_ = 0, partial_floats_ = 0, tile_floats_ = 0, shared_floats_ = 0, bytes_ = 0;
+  float *affine_ = nullptr, *partials_ = nullptr, *tiles_ = nullptr, *shared_ = nullptr;
   std::vector<std::unique_ptr<float, Free>> memory_;
 };
 

@@ -42,42 +42,64 @@ void share_moments(float* means, float* variances, int count) {
     means[channel] = mean, variances[channel] = squares / count;
 }
 
-void make_affine(const Operation& op, const Group& group, int image) {
-  const Norm& norm = op.norm;
+// One of an operation's input blocks, as a block of the source or of the map appended to it.
+struct InputBlock {
+  const Map& map;
+  int block;
+};
+
+NCSN_INLINE InputBlock input_of(const Operation& op, int block) {
+  if (block < op.source.blocks) return {op.source, block};
+  return {op.appended, block - op.source.blocks};
+}
+
+struct NormMoments {
+  float *means, *variances;      // of each channel's group
+  float centre, inverse_spread;  // of those means, over the channels
+};
+
+// They lie in the place of the image's affine map.
+NormMoments gather_moments(const Operation& op, const Group& group, int image) {
   const int channels = op.input_channels(), blocks = op.input_blocks();
-  // It holds the sources' means and variances first, and the scales and shifts in the end.
-  Vec* const affine = vectors(group.affine) + Index(image) * 2 * blocks;
+  Vec* const gathered = vectors(group.affine) + Index(image) * 2 * blocks;
   for (int block = 0; block < blocks; ++block) {
-    const bool is_appended = block >= op.source.blocks;
-    const Map& map = is_appended ? op.appended : op.source;
-    const Vec* const own = moments_of(map, group, image) + block - is_appended * op.source.blocks;
-    affine[block] = own[0], affine[blocks + block] = own[map.blocks];
+    const auto [map, own_block] = input_of(op, block);
+    const Vec* const own = moments_of(map, group, image) + own_block;
+    gathered[block] = own[0], gathered[blocks + block] = own[map.blocks];
   }
-  float* const means = reinterpret_cast<float*>(affine);
-  const int size = channels / norm.groups;
+  float *const means = reinterpret_cast<float*>(gathered), *const variances =
+                                                               means + blocks * kLanes;
+  const int size = channels / op.norm.groups;
   for (int first = 0; size > 1 && first < channels; first += size)
-    share_moments(means + first, means + blocks * kLanes + first, size);
+    share_moments(means + first, variances + first, size);
 
   double sum = 0, squares = 0;
   for (int channel = 0; channel < channels; ++channel) sum += means[channel];
   const double centre = sum / channels;
   for (int channel = 0; channel < channels; ++channel)
     squares += (means[channel] - centre) * (means[channel] - centre);
-  const float inverse_spread =
-      1 / __builtin_sqrt(squares / greater(channels - 1, 1) + kSpreadEpsilon);
+  const double spread = squares / greater(channels - 1, 1);
+  return {means, variances, float(centre), float(1 / __builtin_sqrt(spread + kSpreadEpsilon))};
+}
 
+// The image's gains, and after them its mean gains and its shifts.
+NCSN_INLINE const float* table_row(const Operation& op, const Group& group, int image) {
+  const Norm& norm = op.norm;
   const Index wanted = norm.labels ? norm.labels[group.first + image] : 0;
-  const Index row = lesser<Index>(greater<Index>(wanted, 0), norm.rows - 1);
-  const Vec* const gains = vectors(norm.table + row * 3 * norm.columns);
-  const Vec *const mean_gains = gains + norm.columns / kLanes, *const shifts =
-                                                                   mean_gains +
-                                                                   norm.columns / kLanes;
-  for (int block = 0; block < blocks; ++block) {
-    const Vec mean = affine[block];
-    const Vec scale = gains[block] / square_root(affine[blocks + block] + norm.epsilon);
-    affine[block] = scale;
-    affine[blocks + block] =
-        mean_gains[block] * (mean - float(centre)) * inverse_spread + shifts[block] - scale * mean;
+  return norm.table + lesser<Index>(greater<Index>(wanted, 0), norm.rows - 1) * 3 * norm.columns;
+}
+
+void make_affine(const Operation& op, const Group& group, int image) {
+  const NormMoments moments = gather_moments(op, group, image);
+  const int columns = op.norm.columns / kLanes;
+  const Vec* const row = vectors(table_row(op, group, image));
+  Vec *const scales = vectors(moments.means), *const shifts = vectors(moments.variances);
+  for (int block = 0; block < op.input_blocks(); ++block) {
+    const Vec mean = scales[block], variance = shifts[block];
+    const Vec gain = row[block], mean_gain = row[columns + block], shift = row[2 * columns + block];
+    scales[block] = gain / square_root(variance + op.norm.epsilon);
+    shifts[block] =
+        mean_gain * (mean - moments.centre) * moments.inverse_spread + shift - scales[block] * mean;
   }
 }
 

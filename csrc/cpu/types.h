@@ -1,6 +1,7 @@
 // Plain data shared by the scheduler and the kernels of every instruction set.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "../activation.h"
@@ -17,7 +18,21 @@ constexpr int kPatchTiles = 4;  // a side
 constexpr int kQueries = 64;    // that attention takes at a time
 constexpr int kMostLanes = 16;
 
-enum class Kind { ingest, conv, mean_pool, max_pool, resize, filter, attention, export_ };
+enum class Kind {
+  ingest,
+  conv,
+  mean_pool,
+  max_pool,
+  resize,
+  filter,
+  attention,
+  export_,
+  norm_gradient,
+  pointwise_gradient,
+  max_pool_gradient,
+  pixel_sums,
+  weight_gradient
+};
 
 // A feature map for each image slot: [slot][channel block][y][x][lane]. Padding lanes hold zeros.
 struct Map {
@@ -70,7 +85,13 @@ struct Operation {
   Filter filter;
   int heads;
 
-  // Convolutions only.
+  // Backward passes only. Addends take the residuals' places, and `scale` is the gradient's factor.
+  Map gradient, coefficients;
+  std::array<float, 2> factors;
+  int first_channel;
+  bool source_is_activated;
+
+  // Convolutions.
   Activation before, after;
   const float* weights;  // [active position][panel][input channel][panel_blocks][lane], or null
   const float* bias;     // [image][block][lane]
@@ -116,6 +137,7 @@ struct Group {
   float* partials;          // [image][patch][block][mean, sum of squared deviations][lane]
   float* own_tiles;         // this thread's transformed tiles
   float* team_tiles;        // every thread's, end to end
+  float* shared;            // a weight gradient's sums and tiles
 };
 
 // `ChainState` in ncsn_fast/backends/interface.py explains these two.
@@ -159,6 +181,14 @@ inline Index chunks_of(Index values) {
 inline Index position_floats(const Operation& op, Index tiles, int lanes) {
   const int blocks = op.input_blocks() > op.target.blocks ? op.input_blocks() : op.target.blocks;
   return ((tiles * blocks * lanes / kMostLanes + 1) | 1) * kMostLanes;
+}
+
+// One position's share of a weight gradient's sums.
+inline Index summed_floats(const Operation& op, int lanes) {
+  return position_floats(
+      op,
+      op.input_blocks() < op.target.blocks ? op.input_blocks() * lanes : op.target.blocks * lanes,
+      lanes);
 }
 
 extern const InstructionSet avx512, avx2, baseline;

@@ -19,6 +19,9 @@ constexpr int kLanes = 4, kRegisters = 32;
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
+constexpr float kLeakySlope = 0.2f;
+constexpr int kPrefetchedVectors = 64;  // how far ahead a pass over a plane asks for memory
+
 typedef float Vec __attribute__((vector_size(4 * kLanes), may_alias));
 typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
@@ -44,6 +47,14 @@ NCSN_INLINE Index slot_of(const Map& map, const Group& group, Index image) {
 
 NCSN_INLINE Vec* plane(const Map& map, const Group& group, Index image, int block) {
   return vectors(map.values) + (slot_of(map, group, image) * map.blocks + block) * map.pixels();
+}
+
+// Calls body(image, channel block) for this thread's share of the map's planes.
+template <class Body>
+NCSN_INLINE void for_each_plane(const Map& map, const Group& group, Team team, Body body) {
+  const Index planes = Index(group.images) * map.blocks;
+  for (Index i = team.begin(planes); i < team.end(planes); ++i)
+    body(i / map.blocks, i % map.blocks);
 }
 
 // The means of a map's channels, and after them the variances.
@@ -86,7 +97,7 @@ template <Activation kind>
 NCSN_INLINE Vec activate(Vec x) {
   if constexpr (kind == Activation::elu) return x > 0 ? x : exp_minus_one(x);
   if constexpr (kind == Activation::relu) return greater(x, Vec{});
-  if constexpr (kind == Activation::lrelu) return greater(x, 0.2f * x);
+  if constexpr (kind == Activation::lrelu) return greater(x, kLeakySlope * x);
   if constexpr (kind == Activation::swish) return x / (2 + exp_minus_one(lesser(-x, splat(80))));
   return x;
 }

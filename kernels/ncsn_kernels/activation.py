@@ -15,3 +15,20 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     else:
         y = x * tl.sigmoid(x)
     return y
+
+
+@triton.jit
+def slope(x: tl.tensor, ACTIVATION: tl.constexpr, IS_OUTPUT: tl.constexpr) -> tl.tensor:
+    """The activation's derivative at x. If x is its output, that tells the derivative as well."""
+    if ACTIVATION == "elu":
+        y = tl.where(x > 0, 1.0, x + 1 if IS_OUTPUT else tl.exp(x))
+    elif ACTIVATION == "relu":
+        y = tl.where(x > 0, 1.0, 0.0)
+    elif ACTIVATION == "lrelu":
+        y = tl.where(x > 0, 1.0, 0.2)
+    elif ACTIVATION == "swish":
+        sigmoid = tl.sigmoid(x)
+        y = sigmoid * (1 + x * (1 - sigmoid))
+    else:
+        y = tl.full(x.shape, 1.0, tl.float32)
+    return y

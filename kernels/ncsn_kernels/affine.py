@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ncsn_kernels.launch import launch
 from ncsn_kernels.prologue import Norm, norm_arguments
-from ncsn_kernels.statistics import INLINE_TILES, merge_tiles, norm_affine, row_of
+from ncsn_kernels.statistics import concatenated_moments, norm_affine, row_of
 
 
 @triton.jit(do_not_specialize=["tiles", "levels"])
@@ -57,15 +57,9 @@ def group_affine_kernel(
     image, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_CHANNELS)
     real = lanes < GROUP_CHANNELS
     channels = tl.where(real, tl.program_id(1) * GROUP_CHANNELS + lanes, CHANNELS)
-    # A channel past a map's last gives zeros, so the two maps' results can be added.
-    own = statistics + image * tiles * (3 * FIRST_CHANNELS)
-    count, means, squares = merge_tiles(own, tiles, channels, FIRST_CHANNELS, INLINE_TILES)
-    if appended is not None:
-        rest: tl.constexpr = CHANNELS - FIRST_CHANNELS
-        later = tl.where(channels < FIRST_CHANNELS, rest, channels - FIRST_CHANNELS)
-        own = appended + image * appended_tiles * (3 * rest)
-        more = merge_tiles(own, appended_tiles, later, rest, INLINE_TILES)
-        count, means, squares = count + more[0], means + more[1], squares + more[2]
+    count, means, squares = concatenated_moments(
+        statistics, tiles, appended, appended_tiles, image, channels, FIRST_CHANNELS, CHANNELS
+    )
     mean = tl.sum(means) / GROUP_CHANNELS
     variance = tl.sum(squares + count * (means - mean) * (means - mean)) / tl.sum(count)
 

@@ -62,6 +62,30 @@ def merge_tiles(
 
 
 @triton.jit
+def concatenated_moments(
+    statistics: tl.tensor,
+    tiles: tl.tensor,
+    appended: tl.tensor,
+    appended_tiles: tl.tensor,
+    image: tl.tensor,
+    channels: tl.tensor,
+    FIRST_CHANNELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tuple:
+    """As `merge_tiles`, for channels of one map or of two concatenated."""
+    # A channel past a map's last gives zeros, so the two maps' results can be added.
+    own = statistics + image * tiles * (3 * FIRST_CHANNELS)
+    count, means, squares = merge_tiles(own, tiles, channels, FIRST_CHANNELS, INLINE_TILES)
+    if appended is not None:
+        rest: tl.constexpr = CHANNELS - FIRST_CHANNELS
+        later = tl.where(channels < FIRST_CHANNELS, rest, channels - FIRST_CHANNELS)
+        own = appended + image * appended_tiles * (3 * rest)
+        more = merge_tiles(own, appended_tiles, later, rest, INLINE_TILES)
+        count, means, squares = count + more[0], means + more[1], squares + more[2]
+    return count, means, squares
+
+
+@triton.jit
 def row_of(labels: tl.tensor, image: tl.tensor, levels: tl.tensor) -> tl.tensor:
     """The image's row of a norm's table. A wrong label must not read outside it."""
     return tl.minimum(tl.maximum(tl.load(labels + image).to(tl.int32), 0), levels - 1)

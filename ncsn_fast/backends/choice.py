@@ -36,7 +36,7 @@ class Choice:
 
     def hash_kernel(self, device: torch.device) -> HashKernel | None:
         """For weights on `device`, which need not be the one that the network runs on."""
-        if device.type == "cpu" and not _missing("cpu"):
+        if device.type == "cpu" and has_cpu_kernels():
             return Choice("cpu", device, "fp32").backend_class.hash_kernel()
         is_own_gpu = device.type == "cuda" and device == self.device
         return self.backend_class.hash_kernel() if is_own_gpu else None
@@ -95,6 +95,10 @@ def torch_instead(device: torch.device, precision: str, cause: str) -> Choice:
     return Choice("torch", device, precision, cause.partition("\n")[0])
 
 
+def has_cpu_kernels() -> bool:
+    return find_spec("ncsn_kernels._cpu") is not None
+
+
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -119,7 +123,7 @@ def _unsuited(backend: str, device: torch.device, precision: str) -> str | None:
 
 
 def _missing(backend: str) -> str | None:
-    if backend == "cpu" and find_spec("ncsn_kernels._cpu") is None:
+    if backend == "cpu" and not has_cpu_kernels():
         return "the C++ kernels were not built; install a C++ compiler with OpenMP, then reinstall"
     if backend == "cuda":
         return triton_obstacle() or nvrtc_obstacle()

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ncsn_fast.compiler.operations import Conv, Plan
+from ncsn_fast.compiler.operations import Conv
+from ncsn_fast.compiler.plan import Plan
 
 E4M3 = torch.float8_e4m3fn
 LARGEST = torch.finfo(E4M3).max

@@ -13,7 +13,8 @@ from torch import Tensor
 from ncsn_fast.backends import fp8
 from ncsn_fast.backends.hashing import HashKernel
 from ncsn_fast.backends.program import Action, Layer, Operands, Program, make_program
-from ncsn_fast.compiler.operations import Conv, Plan, padded
+from ncsn_fast.compiler.operations import Conv, padded
+from ncsn_fast.compiler.plan import Plan
 from ncsn_fast.recording.graph import Node, Weight, WeightReader, current_value, evaluate
 
 # Of the stored feature maps. Each precision falls back on the one after it.
@@ -99,6 +100,7 @@ class Backend(ABC):
 
     needs_self_test = False  # whether each new program is first compared with the torch back end
     exports_float32 = False  # whether its kernels can write no other type of tensor
+    has_weight_gradients = False  # whether it runs `WeightGradient`
 
     def __init__(
         self, device: torch.device, precision: str, read: WeightReader = current_value

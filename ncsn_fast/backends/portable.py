@@ -1,6 +1,5 @@
-"""The `torch` back end: the executable definition of each operation, and the portable path."""
+"""The `torch` back end: each operation by its definition, on any device."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,117 +7,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ncsn_fast.backends import fp8, philox
-from ncsn_fast.backends.interface import HISTORY, Backend, ChainState, Packing, Row
-from ncsn_fast.backends.program import Action, Layer, Operands
-from ncsn_fast.compiler.attention import attention
-from ncsn_fast.compiler.operations import (
-    INSTANCE_EPSILON,
-    LEAKY_SLOPE,
-    POOL_SIZE,
-    Attention,
-    Conv,
-    Export,
-    Filter,
-    Fused,
-    Ingest,
-    Operation,
-    Plan,
-    Resize,
+from ncsn_fast.backends import philox
+from ncsn_fast.backends.definitions import run_conv, run_prologue
+from ncsn_fast.backends.gradient_definitions import (
+    max_pool_gradient,
+    norm_gradient,
+    pointwise_gradient,
 )
+from ncsn_fast.backends.interface import HISTORY, Backend, ChainState, Packing, Row
+from ncsn_fast.backends.program import Action, Operands
+from ncsn_fast.compiler.attention import attention
+from ncsn_fast.compiler.gradient_operations import (
+    MaxPoolGradient,
+    NormGradient,
+    PixelSums,
+    PointwiseGradient,
+    WeightGradient,
+)
+from ncsn_fast.compiler.operations import Attention, Conv, Export, Filter, Ingest, Resize
+from ncsn_fast.compiler.plan import Fused, Operation, Plan
 from ncsn_fast.recording.fir import upfirdn2d
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "elu": F.elu,
-    "relu": F.relu,
-    "lrelu": partial(F.leaky_relu, negative_slope=LEAKY_SLOPE),
-    "swish": F.silu,
-}
 CHUNK_ELEMENTS = {"cpu": 2**20}  # of the largest feature map; a CPU wants it to stay in the cache
 GPU_CHUNK_ELEMENTS = 2**25
-
-
-def convolve(
-    x: Tensor, weight: Tensor, padding: int, dilation: int, stride: int = 1, *, search: bool = False
-) -> Tensor:
-    """`F.conv2d`, repeatable and never in TF32, whatever torch's global settings are.
-
-    With `search`, cuDNN times its algorithms when it first meets a shape, and keeps the fastest.
-    """
-    if x.is_cpu and x.dtype == torch.float16:  # most CPUs lack fp16, and torch emulates it slowly
-        return convolve(x.float(), weight.float(), padding, dilation, stride).half()
-    return torch._convolution(  # type: ignore[no-any-return]
-        *(x, weight, None, [stride] * 2, [padding] * 2, [dilation] * 2, False, [0, 0], 1),
-        benchmark=search,
-        deterministic=True,
-        cudnn_enabled=True,
-        allow_tf32=False,
-    )
-
-
-def normalise(x: Tensor, rows: Tensor, groups: int, epsilon: float) -> Tensor:
-    """x [N, C, H, W] in float32, with rows [N or 1, 3, C or more] of a norm's table."""
-    gain, mean_gain, shift = rows[..., : x.shape[1]].unbind(1)
-    x = x.float()
-    means = x.mean((2, 3))
-    centred = x - _group_means(means, groups)[..., None, None]
-    scale = gain * torch.rsqrt(_group_means(centred.square().mean((2, 3)), groups) + epsilon)
-    if groups == x.shape[1] > 1:
-        spread, centre = torch.var_mean(means, dim=1, keepdim=True)
-        shift = shift + mean_gain * (means - centre) * torch.rsqrt(spread + INSTANCE_EPSILON)
-    return torch.addcmul(shift[..., None, None], centred, scale[..., None, None])
-
-
-def _group_means(values: Tensor, groups: int) -> Tensor:
-    """For each channel of [N, C], the mean over its group."""
-    grouped = values.unflatten(1, (groups, -1))
-    return values if grouped.shape[2] == 1 else grouped.mean(2, True).expand_as(grouped).flatten(1)
-
-
-def run_prologue(conv: Conv, x: Tensor, rows: Tensor | None) -> Tensor:
-    """`rows` are each image's own of the norm's table."""
-    if conv.norm and rows is not None:
-        x = normalise(x, rows, conv.norm.groups, conv.norm.epsilon)
-    if conv.before:
-        x = ACTIVATIONS[conv.before](x)
-    if conv.pool:
-        pool = F.max_pool2d if conv.pool == "max" else F.avg_pool2d
-        x = pool(x, POOL_SIZE, 1, POOL_SIZE // 2)
-    return x
-
-
-def run_conv(
-    conv: Conv,
-    layer: Layer | None,
-    bias: Tensor,
-    x: Tensor,
-    residuals: list[Tensor],
-    *,
-    search: bool = False,
-) -> Tensor:
-    """All that follows the prologue. `bias` is [N or 1, outputs or more]."""
-    outputs = conv.target.channels
-    y = x.to(torch.float32, copy=True) if layer is None else _products(conv, layer, x, search)
-    for term in (bias[:, :outputs, None, None], *residuals):
-        y += term
-    if conv.scale != 1:
-        y *= conv.scale
-    if conv.after:
-        # 0 * y keeps an overflow to -inf from vanishing into the activation.
-        y = torch.add(ACTIVATIONS[conv.after](y), y, alpha=0)
-    return y
-
-
-def _products(conv: Conv, layer: Layer, x: Tensor, search: bool) -> Tensor:
-    if layer.scales is not None:
-        x = fp8.round_inputs(x)
-    x, padding = x.to(layer.weight.dtype), conv.dilation * (conv.kernel // 2)
-    if conv.circular:
-        x, padding = F.pad(x, [padding] * 4, mode="circular"), 0
-    y = convolve(x, layer.weight, padding, conv.dilation, search=search).float()
-    if layer.scales is not None:
-        y *= layer.scales[: y.shape[1], None, None]
-    return F.avg_pool2d(y, 2) if conv.halve else y
 
 
 class TorchBackend(Backend):
@@ -134,7 +45,7 @@ class TorchBackend(Backend):
         self, plan: Plan, operands: Operands, parts: list[slice]
     ) -> tuple[list[list[Action]], int]:
         lasting: list[dict[int, Tensor]] = [{} for _ in parts]
-        in_fp32 = {*plan.images_ingested, *plan.only_exported}
+        in_fp32 = {*plan.images_ingested, *plan.in_float32}
 
         def run(stage: Fused, part: slice, kept: dict[int, Tensor]) -> None:
             held = dict(kept)  # a value is freed when the next one takes its buffer's number
@@ -143,6 +54,7 @@ class TorchBackend(Backend):
                 if isinstance(op, Export):
                     operands.tensors[op.tensor][part].copy_(result)
                     continue
+                assert not isinstance(op, WeightGradient)
                 result = result if op.target in in_fp32 else result.to(self.dtype)
                 held[plan.buffers[op.target]] = result
                 if op.target in plan.lasting:
@@ -153,25 +65,36 @@ class TorchBackend(Backend):
 
     def _result(self, op: Operation, read: list[Tensor], operands: Operands, part: slice) -> Tensor:
         tensors = operands.tensors
-        if isinstance(op, Export):
-            return read[0]
-        if isinstance(op, Ingest):
-            mapped = (tensors[op.tensor][part] - op.centre) * op.scale
-            return mapped.contiguous(memory_format=torch.channels_last)
-        if isinstance(op, Resize):
-            return F.interpolate(read[0], op.target[2:], mode="bilinear", align_corners=True)
-        if isinstance(op, Attention):
-            queries, keys, values = read
-            return attention(queries, keys, values, op.heads, op.scale)
-        if isinstance(op, Filter):
-            return upfirdn2d(read[0].float(), tensors[op.taps], op.up, op.down, op.pad)
-        sources, residuals = read[: len(op.sources)], read[len(op.sources) :]
-        rows = tensors[op.norm.table] if op.norm else None
-        if op.norm and op.norm.labels and rows is not None:
-            rows = rows[tensors[op.norm.labels][part]]
-        x = run_prologue(op, torch.cat(sources, 1) if len(sources) > 1 else sources[0], rows)
-        layer, bias = operands.layers.get(op), operands.bias(op, part)
-        return run_conv(op, layer, bias, x, residuals, search=self.search)
+        match op:
+            case Export():
+                return read[0]
+            case Ingest():
+                mapped = (tensors[op.tensor][part] - op.centre) * op.scale
+                return mapped.contiguous(memory_format=torch.channels_last)
+            case Resize():
+                return F.interpolate(read[0], op.target[2:], mode="bilinear", align_corners=True)
+            case Attention():
+                queries, keys, values = read
+                return attention(queries, keys, values, op.heads, op.scale)
+            case Filter():
+                pad = op.pad, op.pad_after
+                whole = upfirdn2d(read[0].float(), tensors[op.taps], op.up, op.down, pad)
+                return whole[..., : op.target.height, : op.target.width]
+            case Conv():
+                x = run_prologue(op, _joined(read[: len(op.sources)]), _rows(op, operands, part))
+                layer, bias = operands.layers.get(op), operands.bias(op, part)
+                return run_conv(op, layer, bias, x, read[len(op.sources) :], search=self.search)
+            case NormGradient(conv):
+                return norm_gradient(
+                    conv, _joined(read[:-1]), _rows(conv, operands, part), read[-1]
+                )
+            case PointwiseGradient():
+                return pointwise_gradient(op, dict(zip(op.reads, read, strict=True)))
+            case MaxPoolGradient():
+                return max_pool_gradient(*read)
+            case PixelSums():
+                return read[0].sum((2, 3), keepdim=True, dtype=torch.float32)
+        raise NotImplementedError(f"the torch back end has no '{op}'")
 
     def chunk_size(self, plan: Plan) -> int:
         budget = CHUNK_ELEMENTS.get(self.device.type, GPU_CHUNK_ELEMENTS)
@@ -201,3 +124,15 @@ class TorchBackend(Backend):
             x += row.carry * normal(row.draw - 1)
         if state.known is not None:
             torch.where(state.known.isnan(), x, state.known + row.known_sigma * z, out=x)
+
+
+def _joined(sources: list[Tensor]) -> Tensor:
+    return torch.cat(sources, 1) if len(sources) > 1 else sources[0]
+
+
+def _rows(conv: Conv, operands: Operands, part: slice) -> Tensor | None:
+    """Each image's row of the norm's table, or the one that they share."""
+    if conv.norm is None:
+        return None
+    table, labels = operands.tensors[conv.norm.table], conv.norm.labels
+    return table[operands.tensors[labels][part]] if labels else table

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ncsn_fast.compiler.operations import CHANNEL_MULTIPLE, Conv, Export, Ingest, Plan, Torch
+from ncsn_fast.compiler.operations import CHANNEL_MULTIPLE, Conv, Export, Ingest
+from ncsn_fast.compiler.plan import Fused, Plan, Torch
 from ncsn_fast.recording.graph import Evaluator, Node
 
 Action = Callable[[], object]
@@ -66,27 +67,47 @@ class Program:
     working_bytes: int
     # PyTorch's operations could hide an overflow of fp16. This sum of all that they get shows it.
     handed_on: Tensor | None
+    halves: tuple["Program", ...] = ()  # of a plan for gradients: the forward and the backward pass
 
 
 def make_program(
     plan: Plan, operands: Operands, fused: list[list[Action]], working_bytes: int, is_narrow: bool
 ) -> Program:
-    tensors, remaining, actions = operands.tensors, iter(fused), list[Action]()
-    for stage in plan.stages:
-        actions += [_torch_action(stage, tensors)] if isinstance(stage, Torch) else next(remaining)
-    exported = (op.tensor for op in plan.operations if isinstance(op, Export))
-    handed = [tensors[node] for node in exported if is_narrow and node not in plan.outputs]
-    total = handed[0].new_zeros((), dtype=torch.float32) if handed else None
-    if total is not None:
-        actions.append(lambda: total.copy_(sum(t.sum(dtype=torch.float32) for t in handed)))  # type: ignore[arg-type]
-    own_bytes = sum(tensor.nbytes for node, tensor in tensors.items() if not node.is_constant)
-    return Program(
-        [tensors[node] for node in plan.inputs],
-        [tensors[node] for node in plan.outputs],
-        partial(run_all, actions),
-        working_bytes + own_bytes,
-        total,
+    tensors, remaining = operands.tensors, iter(fused)
+    working_bytes += sum(tensor.nbytes for node, tensor in tensors.items() if not node.is_constant)
+
+    def program(
+        inputs: Sequence[Node],
+        stages: Sequence[Torch | Fused],
+        outputs: Sequence[Node],
+        checks: Sequence[Node] = (),
+    ) -> Program:
+        actions, exported = list[Action](), list(checks)
+        for stage in stages:
+            if isinstance(stage, Torch):
+                actions.append(_torch_action(stage, tensors))
+            else:
+                actions += next(remaining)
+                exported += [op.tensor for op in stage if isinstance(op, Export)]
+        handed = [tensors[node] for node in exported if is_narrow and node not in outputs]
+        total = handed[0].new_zeros((), dtype=torch.float32) if handed else None
+        if total is not None:
+            actions.append(lambda: total.copy_(sum(t.sum(dtype=torch.float32) for t in handed)))  # type: ignore[arg-type]
+        given, results = ([tensors[node] for node in nodes] for nodes in (inputs, outputs))
+        return Program(given, results, partial(run_all, actions), working_bytes, total)
+
+    if (first := plan.forward) is None:
+        return program(plan.inputs, plan.stages, plan.outputs)
+    forward = program(first.inputs, first.stages, first.outputs)
+    backward = program(
+        plan.inputs[len(first.inputs) :],
+        plan.stages[len(first.stages) :],
+        plan.outputs[len(first.outputs) :],
+        plan.range_checks,
     )
+    inputs, outputs = forward.inputs + backward.inputs, forward.outputs + backward.outputs
+    run = partial(run_all, [forward.run, backward.run])
+    return Program(inputs, outputs, run, working_bytes, None, (forward, backward))
 
 
 def run_all(actions: Sequence[Action]) -> None:

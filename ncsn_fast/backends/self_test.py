@@ -13,7 +13,7 @@ from torch import Tensor
 from ncsn_fast.backends.interface import Backend, ChainState, Row
 from ncsn_fast.backends.portable import TorchBackend
 from ncsn_fast.backends.program import Action, Program
-from ncsn_fast.compiler.operations import Plan
+from ncsn_fast.compiler.plan import Plan
 from ncsn_fast.compiler.summary import unfused_flops
 from ncsn_fast.recording.graph import Node, Weight
 
@@ -80,14 +80,14 @@ def _check_step(built: Captured, backend: Backend, plan: Plan) -> bool:
     ]
     reference = _reference(backend, "fp32", plan)
     exact = _evaluate(reference, reference.run, inputs, plan.images)
-    size = exact.square().mean().sqrt().item()
+    size = exact[0].square().mean().sqrt().item()
     if not 0 < size < math.inf:
         return False
     if state is not None:
         _fill_update(state, float(inputs[1][0]), drift=1 / size, generator=generator)
 
     found = _evaluate(program, built.replay, inputs, plan.images)
-    error = image_errors(found, exact).max().item()
+    error = _worst_error(found, exact)
     is_half = any(node.dtype.itemsize == 2 for node in plan.tensors)
     small = SMALL_ERROR["fp16" if is_half else backend.precision]
     if not error <= small:  # true for NaN
@@ -95,7 +95,7 @@ def _check_step(built: Captured, backend: Backend, plan: Plan) -> bool:
         for _ in range(ROUNDING_DRAWS):
             jittered = [_jittered(x, generator) for x in inputs]
             result = _evaluate(rounded, rounded.run, jittered, plan.images)
-            if not math.isfinite(rounding := image_errors(result, exact).max().item()):
+            if not math.isfinite(rounding := _worst_error(result, exact)):
                 return False
             if error <= small + ROUNDING_FACTOR * rounding:
                 break
@@ -107,7 +107,7 @@ def _check_step(built: Captured, backend: Backend, plan: Plan) -> bool:
     # The interpreter has no races, and PyTorch's own products need not repeat to the bit.
     must_repeat = device.type == "cuda" and not unfused_flops(plan).total()
     if must_repeat and not torch.equal(
-        _evaluate(program, built.replay, inputs, plan.images), found
+        _evaluate(program, built.replay, inputs, plan.images)[0], found[0]
     ):
         raise WrongResult("the network's output changes from run to run")
     if state is not None:
@@ -143,14 +143,23 @@ def _reference(like: Backend, precision: str, plan: Plan) -> Program:
     return backend.program(plan, backend.chunk_size(plan))
 
 
-def _evaluate(program: Program, run: Action, inputs: list[Tensor], images: int) -> Tensor:
-    """All outputs side by side, with a row for each image if they all have one."""
+def _evaluate(program: Program, run: Action, inputs: list[Tensor], images: int) -> list[Tensor]:
+    """The forward pass's outputs, and then the backward pass's if there is one."""
     for target, value in zip(program.inputs, inputs, strict=True):
         target.copy_(value)
     run()
-    real = [torch.view_as_real(y) if y.is_complex() else y for y in program.outputs]
+    return [_side_by_side(half.outputs, images) for half in program.halves or [program]]
+
+
+def _side_by_side(outputs: list[Tensor], images: int) -> Tensor:
+    """With a row for each image if they all have one."""
+    real = [torch.view_as_real(y) if y.is_complex() else y for y in outputs]
     rows = images if all(y.shape[:1] == (images,) for y in real) else 1
     return torch.cat([y.reshape(rows, -1).float() for y in real], 1)
+
+
+def _worst_error(found: list[Tensor], expected: list[Tensor]) -> float:
+    return torch.cat(list(map(image_errors, found, expected))).max().item()
 
 
 def _fill_update(state: ChainState, label: float, drift: float, generator: torch.Generator) -> None:

@@ -12,24 +12,23 @@ from ncsn_fast.compiler import patterns
 from ncsn_fast.compiler.attention import attention
 from ncsn_fast.compiler.norms import FoundNorm, NormFinder
 from ncsn_fast.compiler.operations import (
+    MOST_RESIDUALS,
     Attention,
     Conv,
     Export,
     Filter,
     Ingest,
     Norm,
-    Operation,
     Resize,
     Value,
-    padded,
 )
+from ncsn_fast.compiler.plan import Operation
 from ncsn_fast.compiler.sums import as_sum
-from ncsn_fast.compiler.vectors import Factor, Vectors
+from ncsn_fast.compiler.vectors import Factor, Vectors, with_padded_channels
 from ncsn_fast.recording.fir import upfirdn2d
 from ncsn_fast.recording.graph import Node, call, converted, ordered
 from ncsn_fast.recording.shapes import aten
 
-MOST_RESIDUALS = 2
 MOST_TERMS_TO_TRY = 6
 
 
@@ -122,7 +121,8 @@ class Fuser:
     def _fuse(self, node: Node) -> Operation | None:
         """A light pass with no convolution pays only if a later fused operation reads it."""
         after, total = None, node
-        if patterns.activation_of(node) and self._is_private(node.args[0]):
+        # A backward pass finds the last activation's slope from its output, which swish's hides.
+        if patterns.activation_of(node) not in (None, "swish") and self._is_private(node.args[0]):
             after, total = patterns.activation_of(node), node.args[0]
         summands = self._summands(total)
         first = summands.maps[0][0]
@@ -209,9 +209,8 @@ class Fuser:
             fields = fields or {"sources": (self._value(convolution.source),)}
             fields |= {"dilation": convolution.dilation, "circular": convolution.circular}
             fields["halve"] = patterns.is_halving(first)
-            fields["reads_doubled"] = (
-                patterns.is_doubling(convolution.source) and convolution.dilation == 1
-            )
+            is_plain = convolution.dilation == 1 and not convolution.circular
+            fields["reads_doubled"] = is_plain and patterns.is_doubling(convolution.source)
         target = self._value(node)
         return Conv(
             target=target,
@@ -224,7 +223,9 @@ class Fuser:
         )
 
     def _bias(self, bias: Factor, target: Value) -> Node:
-        return _padded(self.vectors.rows_of(self.vectors.as_vector(bias, target.channels)))
+        return with_padded_channels(
+            self.vectors.rows_of(self.vectors.as_vector(bias, target.channels))
+        )
 
     def _norm(self, node: Node) -> FoundNorm | None:
         norm = self.norms.norm_at(node)
@@ -255,11 +256,6 @@ class Fuser:
             self.normalised.update(fields["sources"])
             rows = [self.vectors.as_vector(factor, node.shape[1]) for factor in norm[3:]]
             tables, index = self.vectors.aligned(rows)
-            table = _padded(call(aten.stack.default, tables, 1))
+            table = with_padded_channels(call(aten.stack.default, tables, 1))
             fields["norm"] = Norm(table, index, norm.groups, norm.epsilon)
         return fields
-
-
-def _padded(table: Node) -> Node:
-    missing = padded(table.shape[-1]) - table.shape[-1]
-    return call(aten.pad.default, table, [0, missing]) if missing else table

@@ -1,17 +1,16 @@
-"""The plan: what a back end has to run. It knows no device.
+"""The fused operations of a forward pass.
 
-Fused operations pass `Value`s, which each back end lays out in its own way. Everything else is a
+They pass `Value`s, which each back end lays out in its own way. Everything else is a
 node of the graph, and so an ordinary tensor: the arguments, the weights, and what PyTorch computes.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
-from ncsn_fast.compiler.buffers import assign_buffers
-from ncsn_fast.recording.graph import Node, Weight
+from ncsn_fast.recording.graph import Node
 
 POOL_SIZE = 5
+MOST_RESIDUALS = 2
 LEAKY_SLOPE = 0.2
 INSTANCE_EPSILON = 1e-5  # InstanceNorm++'s
 CHANNEL_MULTIPLE = 16  # rows of biases and norm tables are padded with zeros to a multiple of this
@@ -92,7 +91,7 @@ class Conv:
     dilation: int = 1
     circular: bool = False
     halve: bool = False
-    reads_doubled: bool = False  # undilated, on a source made of 2x2 squares of equal pixels
+    reads_doubled: bool = False  # undilated, zero-padded, on 2x2 squares of equal pixels
     residuals: tuple[Value, ...] = ()  # at most two
     scale: float = 1.0
     after: str | None = None  # the last activation
@@ -119,7 +118,11 @@ class Conv:
     @property
     def operands(self) -> tuple[Node, ...]:
         """The tensors that it reads as they are. The weight is packed first."""
-        return tuple(filter(None, (self.bias, *(self.norm[:2] if self.norm else ()))))
+        return (self.bias, *self.norm_operands)
+
+    @property
+    def norm_operands(self) -> tuple[Node, ...]:
+        return tuple(filter(None, self.norm[:2])) if self.norm else ()
 
     @property
     def has_prologue(self) -> bool:
@@ -182,7 +185,14 @@ class Filter:
     taps: Node  # float32 [size, size]
     up: int
     down: int
-    pad: tuple[int, int]
+    pad: int  # before the first pixel
+
+    @property
+    def pad_after(self) -> int:
+        """Enough to fill the target."""
+        sides = zip(self.source[2:], self.target[2:], strict=True)
+        reach = max((target - 1) * self.down - source * self.up for source, target in sides)
+        return reach + self.taps.shape[0] - self.pad
 
     @property
     def reads(self) -> tuple[Value, ...]:
@@ -230,122 +240,3 @@ class Export:
 
     def __str__(self) -> str:
         return "export"
-
-
-@dataclass(frozen=True)
-class Torch:
-    """Plain PyTorch on the whole batch: computes `results` from `given`."""
-
-    given: tuple[Node, ...]
-    results: tuple[Node, ...]
-    nodes: tuple[Node, ...]
-
-    def __str__(self) -> str:
-        return ", ".join(dict.fromkeys(operation_name(node) for node in self.nodes))
-
-
-def operation_name(node: Node) -> str:
-    return str(node.op.__name__).partition(".")[0]
-
-
-Operation = Ingest | Conv | Resize | Filter | Attention | Export
-Fused = tuple[Operation, ...]  # these treat each image by itself, so they may run on any chunk
-
-
-@dataclass(frozen=True, eq=False)
-class Plan:
-    """Stages that alternate between PyTorch and fused operations. Each value is written once."""
-
-    inputs: tuple[Node, ...]
-    stages: tuple[Torch | Fused, ...]
-    outputs: tuple[Node, ...]
-    images: int  # the batch size of the fused operations
-    index_ranges: dict[Node, range]  # the values that an input may have, if it indexes tables
-
-    def __post_init__(self) -> None:
-        written: set[Value] = set()
-        for op in self.operations:
-            targets = set() if isinstance(op, Export) else {op.target}
-            if targets & written or not written.issuperset(op.reads):
-                raise ValueError(f"'{op}' writes a value again, or reads one not yet written")
-            written |= targets
-
-    @cached_property
-    def fused_stages(self) -> list[Fused]:
-        return [stage for stage in self.stages if not isinstance(stage, Torch)]
-
-    @cached_property
-    def torch_stages(self) -> list[Torch]:
-        return [stage for stage in self.stages if isinstance(stage, Torch)]
-
-    @cached_property
-    def operations(self) -> list[Operation]:
-        return [op for stage in self.fused_stages for op in stage]
-
-    @cached_property
-    def convs(self) -> list[Conv]:
-        """Those with a weight."""
-        return [op for op in self.operations if isinstance(op, Conv) and op.weight]
-
-    @cached_property
-    def values(self) -> list[Value]:
-        return [op.target for op in self.operations if not isinstance(op, Export)]
-
-    @cached_property
-    def images_ingested(self) -> dict[Value, Ingest]:
-        return {op.target: op for op in self.operations if isinstance(op, Ingest) and op.is_image}
-
-    @cached_property
-    def only_exported(self) -> set[Value]:
-        """The results of convolutions that no fused operation reads. They stay in fp32."""
-        read = {v for op in self.operations if not isinstance(op, Export) for v in op.reads}
-        return {conv.target for conv in self.convs} - read
-
-    @cached_property
-    def lasting(self) -> set[Value]:
-        """The values that a later stage reads, which so have to be kept for the whole batch."""
-        return {
-            value
-            for stage in self.fused_stages
-            for value in {v for op in stage for v in op.reads}
-            - {op.target for op in stage if not isinstance(op, Export)}
-        }
-
-    @cached_property
-    def buffers(self) -> dict[Value, int]:
-        """Where each value and its statistics lie. No operation writes a buffer that it reads."""
-        steps = [
-            (op.reads, None if isinstance(op, Export) else op.target) for op in self.operations
-        ]
-        apart = {*self.images_ingested, *self.only_exported, *self.lasting}
-        return assign_buffers(steps, apart)
-
-    @cached_property
-    def tensors(self) -> list[Node]:
-        """The nodes that pass between stages, constants included."""
-        nodes = [*self.inputs, *self.outputs]
-        nodes += [node for stage in self.torch_stages for node in (*stage.given, *stage.results)]
-        for op in self.operations:
-            nodes += [op.tensor] if isinstance(op, Export) else op.operands
-        return list(dict.fromkeys(nodes))
-
-    @cached_property
-    def weights(self) -> frozenset[Weight]:
-        constants = [node for node in self.tensors if node.is_constant]
-        constants += [conv.weight for conv in self.convs if conv.weight]
-        return frozenset().union(*(node.weights for node in constants))
-
-    @cached_property
-    def flops(self) -> int:
-        """An image, in the fused convolutions."""
-        return sum(conv.flops for conv in self.convs)
-
-    @cached_property
-    def longest_stage_flops(self) -> int:
-        return max(sum(op.flops for op in ops if isinstance(op, Conv)) for ops in self.fused_stages)
-
-    @cached_property
-    def largest_map(self) -> int:
-        """The values that it has for one image, with its channels padded."""
-        values = [*self.values, *(conv.source for conv in self.convs)]
-        return max(padded(value.channels) * value.pixels for value in values)

@@ -28,7 +28,7 @@ class Resampling(NamedTuple):
     taps: Node
     up: int
     down: int
-    pad: tuple[int, int]
+    pad: int  # before the first pixel
 
 
 def is_map(node: Node) -> bool:
@@ -106,17 +106,20 @@ def is_bilinear(node: Node) -> bool:
     return node.is_a(aten.upsample_bilinear2d) and bool(node.named["align_corners"])
 
 
-def as_resampling(node: Node, device: torch.device) -> Resampling | None:
-    def box(size: int, value: float) -> Node:
-        return call(aten.full.default, [size, size], value, dtype=torch.float32, device=device)
+def box_taps(size: int, value: float, device: torch.device) -> Node:
+    return call(aten.full.default, [size, size], value, dtype=torch.float32, device=device)
 
+
+def as_resampling(node: Node, device: torch.device) -> Resampling | None:
     if node.op is fir.upfirdn2d:
-        source, taps, up, down, (before, after) = node.args
+        source, taps, up, down, (before, _) = node.args
         if taps.is_constant and taps.shape[0] == taps.shape[1] <= MOST_TAPS:
-            return Resampling(source, converted(taps, torch.float32), up, down, (before, after))
+            return Resampling(source, converted(taps, torch.float32), up, down, before)
     if is_halving(node):
-        return Resampling(node.args[0], box(2, 0.25), 1, 2, (0, 0))
-    return Resampling(node.args[0], box(2, 1.0), 2, 1, (1, 0)) if is_doubling(node) else None
+        return Resampling(node.args[0], box_taps(2, 0.25, device), 1, 2, 0)
+    if is_doubling(node):
+        return Resampling(node.args[0], box_taps(2, 1.0, device), 2, 1, 1)
+    return None
 
 
 def parts_of(node: Node) -> tuple[Node, ...] | None:

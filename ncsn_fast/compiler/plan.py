@@ -1,104 +1,150 @@
-"""`make_plan`: fuse what the kernels compute, and order the stages."""
+"""The plan: what a back end has to run. It knows no device."""
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
-from typing import Any
-from weakref import WeakValueDictionary
+from dataclasses import dataclass
+from functools import cached_property
 
-import torch
-
-from ncsn_fast.compiler.fuse import Fuser
-from ncsn_fast.compiler.operations import Export, Fused, Operation, Plan, Torch, Value
-from ncsn_fast.compiler.patterns import as_convolution
-from ncsn_fast.compiler.simplify import simplify
-from ncsn_fast.compiler.vectors import argument_behind, lookup_of
-from ncsn_fast.recording.graph import Node, ordered
-from ncsn_fast.recording.record import Graph
-from ncsn_fast.recording.shapes import aten
-
-_plans: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()
-
-
-def plan_graph(graph: Graph) -> Plan:
-    return make_plan(graph.inputs, simplify(graph.outputs, graph.device), graph.device)
-
-
-def make_plan(inputs: Sequence[Node], outputs: Sequence[Node], device: torch.device) -> Plan:
-    """The plan for outputs that `simplify` has returned.
-
-    The same graph gets the same plan, and so keeps its programs after a harmless change.
-    """
-    key = tuple(inputs), tuple(outputs), device
-    if (plan := _plans.get(key)) is None:
-        weights: Counter[int] = Counter()  # by batch size, since a plan fuses at one alone
-        for node in filter(as_convolution, ordered(outputs)):
-            weights[node.shape[0]] += math.prod(node.args[1].shape)
-        images = max(weights, key=weights.__getitem__, default=0)
-        operations = Fuser(outputs, images, device).run() if images else []
-        stages, ranges = _stages(_renumbered(operations), inputs, outputs), _index_ranges(outputs)
-        plan = _plans[key] = Plan(tuple(inputs), stages, tuple(outputs), images, ranges)
-    return plan
+from ncsn_fast.compiler.buffers import assign_buffers
+from ncsn_fast.compiler.gradient_operations import (
+    MaxPoolGradient,
+    NormGradient,
+    PixelSums,
+    PointwiseGradient,
+    WeightGradient,
+)
+from ncsn_fast.compiler.operations import (
+    Attention,
+    Conv,
+    Export,
+    Filter,
+    Ingest,
+    Resize,
+    Value,
+    padded,
+)
+from ncsn_fast.recording.graph import Node, Weight
 
 
-def _index_ranges(outputs: Sequence[Node]) -> dict[Node, range]:
-    ranges: dict[Node, range] = {}
-    for node in ordered(outputs):
-        if (lookup := lookup_of(node)) and (argument := argument_behind(lookup[1])):
-            rows = lookup[0].shape[0]
-            own = range(0 if node.is_a(aten.embedding) else -rows, rows)
-            known = ranges.get(argument, own)
-            ranges[argument] = range(max(known.start, own.start), min(known.stop, own.stop))
-    return ranges
+@dataclass(frozen=True)
+class Torch:
+    """Plain PyTorch on the whole batch: computes `results` from `given`."""
+
+    given: tuple[Node, ...]
+    results: tuple[Node, ...]
+    nodes: tuple[Node, ...]
+
+    def __str__(self) -> str:
+        return ", ".join(dict.fromkeys(operation_name(node) for node in self.nodes))
 
 
-def _renumbered(operations: list[Operation]) -> list[Operation]:
-    """With the values numbered in the order in which they are written."""
-    targets = (op.target for op in operations if not isinstance(op, Export))
-    new = {value: value._replace(number=number) for number, value in enumerate(targets)}
-
-    def renumber(field: Any) -> Any:
-        if type(field) is tuple:
-            return tuple(map(renumber, field))
-        return new[field] if isinstance(field, Value) else field
-
-    return [type(op)(**{name: renumber(v) for name, v in vars(op).items()}) for op in operations]
+def operation_name(node: Node) -> str:
+    return str(node.op.__name__).partition(".")[0]
 
 
-def _stages(
-    operations: list[Operation], inputs: Sequence[Node], outputs: Sequence[Node]
-) -> tuple[Torch | Fused, ...]:
-    """Everything runs in the earliest stage that it can. PyTorch has those of even number."""
-    stage_of: dict[Node | Value, int] = dict.fromkeys(inputs, 0)
-    members: defaultdict[int, list[Any]] = defaultdict(list)
+ToSums = NormGradient | PixelSums
+ToValue = Ingest | Conv | Resize | Filter | Attention | PointwiseGradient | MaxPoolGradient | ToSums
+ToTensor = Export | WeightGradient
+Operation = ToValue | ToTensor
+Fused = tuple[Operation, ...]  # these may take the batch in any chunks
 
-    def place(member: Any, needs: Sequence[Node | Value], is_fused: bool) -> int:
-        stage = max((stage_of.get(need, 0) for need in needs), default=0)
-        stage += stage % 2 != is_fused
-        members[stage].append(member)
-        return stage
 
-    def compute(wanted: Sequence[Node]) -> None:
-        for node in ordered(wanted, stage_of):  # type: ignore[arg-type]
-            stage_of[node] = 0 if node.is_constant else place(node, node.inputs, is_fused=False)
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Stages that alternate between PyTorch and fused operations. Each value is written once."""
 
-    for op in operations:
-        compute([node for node in op.operands if not node.is_constant])
-        written = op.tensor if isinstance(op, Export) else op.target
-        stage_of[written] = place(op, [*op.reads, *op.operands], is_fused=True)
-    compute(outputs)
+    inputs: tuple[Node, ...]
+    stages: tuple[Torch | Fused, ...]
+    outputs: tuple[Node, ...]
+    images: int  # the batch size of the fused operations
+    index_ranges: dict[Node, range]  # the values that an input may have, if it indexes tables
+    # A plan for gradients begins with all the inputs, stages and outputs of this one.
+    forward: "Plan | None" = None
+    range_checks: tuple[Node, ...] = ()  # NaN where a gradient is too small for fp16
 
-    wanted = {*outputs, *(node for op in operations for node in op.operands)}
-    stages: list[Torch | Fused] = []
-    for number in sorted(members, reverse=True):
-        if number % 2:
-            stages.append(tuple(members[number]))
-            continue
-        nodes = members[number]
-        read = dict.fromkeys(source for node in nodes for source in node.inputs)
-        given = [
-            node for node in read if node.is_constant or stage_of[node] < number or not node.op
+    def __post_init__(self) -> None:
+        written: set[Value] = set()
+        for op in self.operations:
+            targets = set() if isinstance(op, ToTensor) else {op.target}
+            if targets & written or not written.issuperset(op.reads):
+                raise ValueError(f"'{op}' writes a value again, or reads one not yet written")
+            written |= targets
+
+    @cached_property
+    def fused_stages(self) -> list[Fused]:
+        return [stage for stage in self.stages if not isinstance(stage, Torch)]
+
+    @cached_property
+    def torch_stages(self) -> list[Torch]:
+        return [stage for stage in self.stages if isinstance(stage, Torch)]
+
+    @cached_property
+    def operations(self) -> list[Operation]:
+        return [op for stage in self.fused_stages for op in stage]
+
+    @cached_property
+    def convs(self) -> list[Conv]:
+        """Those with a weight."""
+        return [op for op in self.operations if isinstance(op, Conv) and op.weight]
+
+    @cached_property
+    def values(self) -> list[Value]:
+        return [op.target for op in self.operations if not isinstance(op, ToTensor)]
+
+    @cached_property
+    def images_ingested(self) -> dict[Value, Ingest]:
+        return {op.target: op for op in self.operations if isinstance(op, Ingest) and op.is_image}
+
+    @cached_property
+    def in_float32(self) -> set[Value]:
+        """Sums over pixels, and the results of convolutions that no fused operation reads."""
+        read = {v for op in self.operations if not isinstance(op, Export) for v in op.reads}
+        sums = {op.target for op in self.operations if isinstance(op, ToSums)}
+        return sums | ({conv.target for conv in self.convs} - read)
+
+    @cached_property
+    def lasting(self) -> set[Value]:
+        """The values that a later stage reads, which so have to be kept for the whole batch."""
+        return {
+            value
+            for stage in self.fused_stages
+            for value in {v for op in stage for v in op.reads}
+            - {op.target for op in stage if not isinstance(op, ToTensor)}
+        }
+
+    @cached_property
+    def buffers(self) -> dict[Value, int]:
+        """Where each value and its statistics lie. No operation writes a buffer that it reads."""
+        steps = [
+            (op.reads, None if isinstance(op, ToTensor) else op.target) for op in self.operations
         ]
-        stages.append(Torch(tuple(given), tuple(n for n in nodes if n in wanted), tuple(nodes)))
-        wanted.update(given)
-    return tuple(stages[::-1])
+        apart = {*self.images_ingested, *self.in_float32, *self.lasting}
+        return assign_buffers(steps, apart)
+
+    @cached_property
+    def tensors(self) -> list[Node]:
+        """The nodes that pass between stages, constants included."""
+        nodes = [*self.inputs, *self.outputs, *self.range_checks]
+        nodes += [node for stage in self.torch_stages for node in (*stage.given, *stage.results)]
+        for op in self.operations:
+            nodes += [op.tensor, *op.operands] if isinstance(op, ToTensor) else op.operands
+        return list(dict.fromkeys(nodes))
+
+    @cached_property
+    def weights(self) -> frozenset[Weight]:
+        constants = [node for node in self.tensors if node.is_constant]
+        constants += [conv.weight for conv in self.convs if conv.weight]
+        return frozenset().union(*(node.weights for node in constants))
+
+    @cached_property
+    def flops(self) -> int:
+        """An image, in the fused convolutions."""
+        return sum(conv.flops for conv in self.convs)
+
+    @cached_property
+    def longest_stage_flops(self) -> int:
+        return max(sum(op.flops for op in ops if isinstance(op, Conv)) for ops in self.fused_stages)
+
+    @cached_property
+    def largest_map(self) -> int:
+        """The values that it has for one image, with its channels padded."""
+        values = [*self.values, *(conv.source for conv in self.convs)]
+        return max(padded(value.channels) * value.pixels for value in values)

@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 
-from ncsn_fast.compiler.operations import Attention, Conv, Export, Plan, Torch, operation_name
+from ncsn_fast.compiler.operations import Attention, Conv, Export
+from ncsn_fast.compiler.plan import Plan, Torch, operation_name
 from ncsn_fast.compiler.views import REARRANGE
 from ncsn_fast.recording.graph import Node
 from ncsn_fast.recording.shapes import aten

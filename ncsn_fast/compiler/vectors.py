@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ncsn_fast.compiler.operations import padded
 from ncsn_fast.compiler.sums import as_sum
 from ncsn_fast.compiler.views import view_of
 from ncsn_fast.recording.graph import Input, Node, call, converted, literal_node, reshaped
@@ -137,3 +138,9 @@ def _widened(table: Node, rows: int, channels: int) -> Node:
     table = converted(table, torch.float32)
     is_full = table.shape == (rows, channels)
     return table if is_full else call(aten.expand.default, table, [rows, channels])
+
+
+def with_padded_channels(table: Node) -> Node:
+    """With zeros after its last dimension, as the kernels read it."""
+    missing = padded(table.shape[-1]) - table.shape[-1]
+    return call(aten.pad.default, table, [0, missing]) if missing else table

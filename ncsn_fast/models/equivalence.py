@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ncsn_fast.compiler.operations import Conv, Export, Plan, Value
-from ncsn_fast.compiler.plan import make_plan
+from ncsn_fast.compiler.operations import Conv, Export, Value
+from ncsn_fast.compiler.plan import Plan
+from ncsn_fast.compiler.planner import make_plan
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.live import nominal_architecture
 from ncsn_fast.models.model import ScoreNetwork, skeleton

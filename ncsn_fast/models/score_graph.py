@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ncsn_fast.compiler.operations import Plan
-from ncsn_fast.compiler.plan import make_plan
+from ncsn_fast.compiler.plan import Plan
+from ncsn_fast.compiler.planner import make_plan
 from ncsn_fast.compiler.simplify import simplify
 from ncsn_fast.compiler.vectors import lookup_of
 from ncsn_fast.compiler.views import view_of

@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 
 
+class WeightsNotFinite(ValueError):
+    """Some weights hold NaN or infinity."""
+
+
 def check_finite(weights: Mapping[str, Tensor]) -> None:
     # The extremes carry any NaN or infinity, and take one pass with no temporary.
     broken = [
@@ -14,7 +18,7 @@ def check_finite(weights: Mapping[str, Tensor]) -> None:
         if weight.numel() and not torch.stack(weight.detach().aminmax()).isfinite().all()
     ]
     if broken:
-        raise ValueError(f"the weights hold NaN or infinity, in {some_of(broken)}")
+        raise WeightsNotFinite(f"the weights hold NaN or infinity, in {some_of(broken)}")
 
 
 def check_layout(expected: Mapping[str, Tensor], weights: Mapping[str, Tensor], title: str) -> None:

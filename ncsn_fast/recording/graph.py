@@ -175,7 +175,9 @@ class Evaluator:
             for node in nodes
         ]
 
-    def __call__(self, values: Sequence[Tensor]) -> list[Tensor]:
+    def __call__(
+        self, values: Sequence[Tensor], on_result: Callable[[Node, Any], None] | None = None
+    ) -> list[Tensor]:
         held: dict[Node, Any] = dict(zip(self.given, values, strict=True))
         for node, finished in self.steps:
             if isinstance(node, Literal):
@@ -183,6 +185,8 @@ class Evaluator:
                 continue
             kwargs = node.kwargs and replaced(node.kwargs, Node, held.__getitem__)
             held[node] = node.op(*replaced(node.args, Node, held.__getitem__), **kwargs)
+            if on_result:
+                on_result(node, held[node])
             for source in finished:
                 del held[source]
         return [held[node] for node in self.outputs]

@@ -49,10 +49,13 @@ class Graph:
         return list(frozenset().union(*(output.weights for output in self.outputs)))
 
     @cached_property
+    def detached(self) -> set[Node]:
+        return {node for node in ordered(self.outputs) if node.is_a(aten.detach)}
+
+    @cached_property
     def gradient_sources(self) -> list[set[Node]]:
         """For each output, the nodes that it depends on other than through `detach`."""
-        detached = {node for node in ordered(self.outputs) if node.is_a(aten.detach)}
-        return [set(ordered([output], detached)) for output in self.outputs]
+        return [set(ordered([output], self.detached)) for output in self.outputs]
 
     def result_from(self, tensors: Sequence[Tensor]) -> Any:
         if isinstance(self.result, Node):

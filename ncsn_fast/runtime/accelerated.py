@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any, Self
 
 import torch
@@ -19,7 +19,7 @@ from ncsn_fast.recording.call import Call
 from ncsn_fast.recording.record import is_recording
 from ncsn_fast.runtime.compiled import running_on
 from ncsn_fast.runtime.evaluation import is_capturing, run_plan
-from ncsn_fast.runtime.gradients import WithGradients
+from ncsn_fast.runtime.gradients import DifferentiableCall, WithGradients
 from ncsn_fast.runtime.ncsn_call import with_labels_in_range, with_tensor_labels
 from ncsn_fast.runtime.registry import (
     CHANGES_TOO_OFTEN,
@@ -149,15 +149,16 @@ class Accelerated(Wrapper):
 
         inputs = with_labels_in_range(plan, found.recording.inputs(call), not labelled)
         compiled = known_module(self.module).compiled_for(choice)
-        run, self._lookups.last = partial(run_plan, compiled, plan, inputs, self.frozen), found
+        self._lookups.last = found
         weights = [weight.tensor for weight in graph.weights] if call.has_gradients else []
         if not call.has_gradients or not any(t.requires_grad for t in (*inputs, *weights)):
-            return graph.result_from(run())
+            return graph.result_from(run_plan(compiled, plan, inputs, self.frozen))
         if graph.hides_gradients:
             self._lookups.last = HIDES_GRADIENTS
             return self._as_plain_pytorch(args, kwargs, HIDES_GRADIENTS)
         copies = [tensor.clone() for tensor in inputs]  # the caller may go on to change them
-        return graph.result_from(WithGradients.apply(graph, run, *copies, *weights))
+        differentiable = DifferentiableCall(found, graph, plan, compiled, self.frozen)
+        return graph.result_from(WithGradients.apply(differentiable, *copies, *weights))
 
     def _compiled_call(self, call: Call, choice: Choice) -> CompiledCall | None:
         """None if the module changes too often to be recorded again now."""

@@ -1,12 +1,14 @@
 """A program with the graph that replays it."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ncsn_fast.backends.interface import Backend, ChainState, UpdateKind
-from ncsn_fast.compiler.operations import Plan
+from ncsn_fast.backends.program import Action, run_all
+from ncsn_fast.compiler.plan import Plan
 
 
 class Work(NamedTuple):
@@ -23,13 +25,15 @@ class CapturedProgram:
 
     def __init__(self, backend: Backend, work: Work, examples: list[Tensor]) -> None:
         self.program = program = backend.program(work.plan, work.chunk)
-        for target, example in zip(program.inputs, examples, strict=True):
+        for target, example in zip(program.inputs, examples, strict=False):
             target.copy_(example)  # for the run that precedes a capture
         self.state: ChainState | None = None
         # Recorded after each use, since the next caller may be on another stream.
         self.done = torch.cuda.Event() if backend.device.type == "cuda" else None
+        self.forward_pass: object = None  # the one whose values a backward pass would find here
         if work.update is None:
-            self.replay = backend.capture(program.run)
+            self.passes = [backend.capture(half.run) for half in program.halves or [program]]
+            self.replay: Action = partial(run_all, self.passes)
             return
         (x, labels), (output,) = program.inputs, program.outputs
         self.state = state = ChainState.blank(x, work.update)

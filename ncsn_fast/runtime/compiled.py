@@ -15,7 +15,7 @@ from ncsn_fast.backends.choice import Choice
 from ncsn_fast.backends.failures import explaining_lost_context, or_on_torch
 from ncsn_fast.backends.interface import Backend
 from ncsn_fast.backends.self_test import build_and_test
-from ncsn_fast.compiler.operations import Plan
+from ncsn_fast.compiler.plan import Plan
 from ncsn_fast.models.weight_checks import check_finite
 from ncsn_fast.recording.graph import Weight
 from ncsn_fast.runtime.captured import CapturedProgram, Work

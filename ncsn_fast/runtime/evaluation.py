@@ -1,16 +1,19 @@
 """One run of a plan, with current weights and safe from overflow."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ncsn_fast.compiler.operations import Plan
-from ncsn_fast.runtime.captured import Work
+from ncsn_fast.backends.interface import precisions_from
+from ncsn_fast.backends.program import Program
+from ncsn_fast.compiler.plan import Plan
+from ncsn_fast.runtime.captured import CapturedProgram, Work
 from ncsn_fast.runtime.chunks import within_memory
 from ncsn_fast.runtime.compiled import CompiledModule, running_on
-from ncsn_fast.runtime.precision import origin_of
+from ncsn_fast.runtime.precision import origin_of, read
 
 
 class Results(NamedTuple):
@@ -24,34 +27,73 @@ class Results(NamedTuple):
         return sum(sums[1:], sums[0]).isfinite()
 
 
+class ForwardPass:
+    """One run of a plan that a backward pass may follow."""
+
+    precision = "fp32"
+
+
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def run_plan(
-    compiled: CompiledModule, plan: Plan, inputs: list[Tensor], frozen: bool
+    compiled: CompiledModule,
+    plan: Plan,
+    inputs: list[Tensor],
+    frozen: bool,
+    forward_pass: ForwardPass | None = None,
 ) -> list[Tensor]:
-    """The outputs as new contiguous tensors. `frozen` trusts the weights."""
-    device = compiled.choice.device
+    """The forward pass's outputs, as new contiguous tensors. `frozen` trusts the weights."""
+    device, forward_pass = compiled.choice.device, forward_pass or ForwardPass()
+    run = partial(_run, compiled, plan, inputs, forward_pass, None)
     with running_on(compiled.choice):
         if is_capturing(device):  # nothing can be read back, so the checks below cannot be made
+            forward_pass.precision = compiled.policy.last
             if not frozen:
-                compiled.pack_in_users_graph(plan, compiled.policy.last)
-            return _run(compiled, plan, inputs, compiled.policy.last, capturing=True).outputs
+                compiled.pack_in_users_graph(plan, forward_pass.precision)
+            return run(forward_pass.precision).outputs
         compiled.follow(plan)
 
         def attempt(precision: str) -> Results:
             # Checking afterwards lets a GPU work while the host prepares the check.
             generation = compiled.generation
             may_be_current = generation and device.type == "cuda" and not compiled.packed_in_graphs
-            results = _run(compiled, plan, inputs, precision) if may_be_current else None
+            results = run(precision) if may_be_current else None
             if (frozen or compiled.refresh() == generation) and results is not None:
                 return results
-            return _run(compiled, plan, inputs, precision)
+            return run(precision)
 
         x = max(inputs, key=lambda tensor: (tensor.ndim, tensor.numel()))
         results, precision = compiled.policy.run(x, origin_of(plan), attempt, Results.are_finite)
         compiled.count_fallback(precision, plan.images)
+        forward_pass.precision = precision
+        return results.outputs
+
+
+def run_backward(
+    compiled: CompiledModule,
+    plan: Plan,
+    inputs: list[Tensor],
+    upstream: list[Tensor],
+    forward_pass: ForwardPass,
+) -> list[Tensor]:
+    """The gradients, in a wider precision than the forward pass's if that cannot hold them."""
+    *narrow, widest = precisions_from(forward_pass.precision)
+    run = partial(_run, compiled, plan, inputs, forward_pass, upstream)
+    with running_on(compiled.choice):
+        if is_capturing(compiled.choice.device):
+            return run(forward_pass.precision).outputs
+        for precision in narrow:
+            results = run(precision)
+            if read(results.are_finite()) == [True]:
+                break
+            if not all(tensor.isfinite().all() for tensor in (*inputs, *upstream)):
+                break  # no precision would mend that
+        else:
+            results = run(precision := widest)
+        if precision != forward_pass.precision:
+            compiled.count_fallback(precision, plan.images)
         return results.outputs
 
 
@@ -59,24 +101,33 @@ def _run(
     compiled: CompiledModule,
     plan: Plan,
     inputs: list[Tensor],
+    forward_pass: ForwardPass,
+    upstream: list[Tensor] | None,
     precision: str,
-    capturing: bool = False,
 ) -> Results:
+    """The forward pass, or with `upstream` the backward one."""
+    capturing = is_capturing(compiled.choice.device)
+
+    def run_pass(captured: CapturedProgram, number: int, values: list[Tensor]) -> Program:
+        program = (captured.program.halves or [captured.program])[number]
+        for target, value in zip(program.inputs, values, strict=True):
+            if value.device != target.device and value.numel() == 1:
+                target.fill_(value.item())  # a fill can be captured, where a copy cannot
+            else:
+                target.copy_(value)
+        (program.run if capturing else captured.passes[number])()
+        return program
+
     def run(chunk: int) -> Results:
-        work = Work(plan, precision, chunk)
-        with (
-            nullcontext(compiled.pin(work))
-            if capturing
-            else compiled.lease(work, inputs) as captured
-        ):
-            program = captured.program
-            for target, value in zip(program.inputs, inputs, strict=True):
-                if value.device != target.device and value.numel() == 1:
-                    target.fill_(value.item())  # a fill can be captured, where a copy cannot
-                else:
-                    target.copy_(value)
-            (program.run if capturing else captured.replay)()
-            pairs = zip(program.outputs, plan.outputs, strict=True)
+        work, nodes = Work(plan, precision, chunk), (plan.forward or plan).outputs
+        lease = nullcontext(compiled.pin(work)) if capturing else compiled.lease(work, inputs)
+        with lease as captured:
+            # A user's graphs may be replayed in any order, so each holds both passes.
+            if upstream is None or capturing or captured.forward_pass is not forward_pass:
+                program, captured.forward_pass = run_pass(captured, 0, inputs), forward_pass
+            if upstream is not None:
+                program, nodes = run_pass(captured, 1, upstream), plan.outputs[len(nodes) :]
+            pairs = zip(program.outputs, nodes, strict=True)
             outputs = [output.to(node.dtype, copy=True) for output, node in pairs]
             return Results(
                 outputs, None if program.handed_on is None else program.handed_on.clone()

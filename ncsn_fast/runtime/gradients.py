@@ -1,57 +1,136 @@
-"""Gradients for a compiled call: the forward stays fast, and the backward recomputes the graph."""
+"""A compiled call as a node of autograd."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ncsn_fast.recording.graph import Evaluator
+from ncsn_fast.compiler.differentiate import GradientPlan, Request
+from ncsn_fast.compiler.plan import Plan
+from ncsn_fast.compiler.pullback import Pullback
+from ncsn_fast.recording.graph import Node
 from ncsn_fast.recording.record import Graph
+from ncsn_fast.runtime.compiled import CompiledModule
+from ncsn_fast.runtime.evaluation import ForwardPass, run_backward, run_plan
+from ncsn_fast.runtime.registry import CompiledCall
+
+
+@dataclass(frozen=True)
+class DifferentiableCall:
+    found: CompiledCall
+    graph: Graph
+    plan: Plan
+    compiled: CompiledModule
+    frozen: bool
+
+    @property
+    def leaves(self) -> list[Node]:
+        return [*self.graph.inputs, *self.graph.weights]
+
+    def request(self, outputs: Sequence[bool], leaves: set[Node]) -> Request:
+        chosen = (
+            output for output, is_used in zip(self.plan.outputs, outputs, strict=True) if is_used
+        )
+        return Request(tuple(chosen), frozenset(leaves))
+
+    def fused(self, request: Request) -> GradientPlan | None:
+        """None if the kernels cannot find these gradients."""
+        choice = self.compiled.choice
+        has_weights = any(leaf.is_constant for leaf in request.leaves)
+        if not request.leaves or (has_weights and not choice.backend_class.has_weight_gradients):
+            return None
+        return self.found.gradient_plan(request, is_narrow=choice.precision != "fp32")
 
 
 class WithGradients(torch.autograd.Function):
-    """`tensors` are the graph's inputs and then its weights."""
+    """`tensors` are the graph's inputs and then its weights.
+
+    The forward pass cannot know which gradients will be asked for. It keeps what the last backward
+    pass would have needed, or at first what the inputs' gradients need. Any other backward pass
+    repeats the forward one.
+    """
 
     @staticmethod
-    def forward(
-        ctx: Any, graph: Graph, run: Callable[[], list[Tensor]], *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
-        ctx.graph = graph
+    def forward(ctx: Any, call: DifferentiableCall, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, ctx.forward_pass = call, ForwardPass()
         ctx.set_materialize_grads(False)
         # The caller may go on to change a buffer, and one made in inference mode cannot be saved.
         ctx.save_for_backward(*(t if t.requires_grad else _unchanging(t) for t in tensors))
-        nodes = zip((*graph.inputs, *graph.weights), tensors, strict=True)
-        trained, outputs = {node for node, tensor in nodes if tensor.requires_grad}, run()
-        pairs = zip(outputs, graph.gradient_sources, strict=True)
-        ctx.mark_non_differentiable(*(y for y, sources in pairs if trained.isdisjoint(sources)))
+        trained = {node for node, t in zip(call.leaves, tensors, strict=True) if t.requires_grad}
+        varies = [not trained.isdisjoint(sources) for sources in call.graph.gradient_sources]
+
+        inputs, last = trained.intersection(call.graph.inputs), call.found.last_request
+        likely = last if last and last.leaves in (inputs, trained) else call.request(varies, inputs)
+        fused = call.fused(likely)
+        outputs = run_plan(
+            call.compiled,
+            fused.plan if fused else call.plan,
+            list(tensors[: len(call.graph.inputs)]),
+            call.frozen,
+            ctx.forward_pass,
+        )
+        ctx.mark_non_differentiable(*(y for y, has in zip(outputs, varies, strict=True) if not has))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        graph: Graph = ctx.graph
-        differentiable = torch.is_grad_enabled()  # the caller asked for create_graph
-        needed = ctx.needs_input_grad[2:]
-        with torch.enable_grad(), torch.autocast(graph.device.type, enabled=False):
-            # Aliases make these partial derivatives, even where x came from the same weights.
-            aliases = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
-            evaluate = Evaluator(graph.outputs, [*graph.inputs, *graph.weights])
-            outputs = evaluate([tensor.to(graph.device) for tensor in aliases])
-            pairs = [
-                (y, g)
-                for y, g in zip(outputs, upstream, strict=True)
-                if g is not None and y.requires_grad
-            ]
-            if not pairs:
-                return (None,) * len(ctx.needs_input_grad)
-            wanted = [tensor for tensor, need in zip(aliases, needed, strict=True) if need]
-            ends, gradients = zip(*pairs, strict=True)
-            found = iter(
-                torch.autograd.grad(
-                    ends, wanted, gradients, create_graph=differentiable, allow_unused=True
-                )
-            )
-        return None, None, *(next(found) if need else None for need in needed)
+        call: DifferentiableCall = ctx.call
+        values = dict(zip(call.leaves, ctx.saved_tensors, strict=True))
+        receivers = zip(call.leaves, ctx.next_functions, strict=True)
+        asked = {leaf for leaf, (receiver, _) in receivers if receiver and _is_asked_for(receiver)}
+        # One plan serves all subsets of the inputs, and one all subsets of the weights.
+        with_weights = any(leaf.is_constant for leaf in asked)
+        trained = {leaf for leaf, value in values.items() if value.requires_grad}
+        leaves = {leaf for leaf in trained if with_weights or not leaf.is_constant}
+        request = call.request([gradient is not None for gradient in upstream], leaves)
+        given = [gradient for gradient in upstream if gradient is not None]
+        if not asked or not given:
+            return (None,) * (1 + len(values))
+
+        create_graph = torch.is_grad_enabled()
+        fused = None if create_graph else call.fused(request)
+        call.found.last_request = request if fused else None
+        found: dict[Node, Tensor | None] = {}
+        if fused:
+            inputs = [values[node] for node in call.graph.inputs]
+            gradients = run_backward(call.compiled, fused.plan, inputs, given, ctx.forward_pass)
+            remaining = dict(zip(fused.targets, gradients, strict=True))
+            found = {node: remaining.pop(node) for node in fused.targets if not node.is_constant}
+            values = {node: value for node, value in values.items() if node.is_constant}
+        else:
+            pairs = zip(call.graph.outputs, upstream, strict=True)
+            remaining = {node: gradient for node, gradient in pairs if gradient is not None}
+        if remaining:
+            found |= _by_pytorch(remaining, values, asked, call.graph.device, create_graph)
+        return None, *(
+            None if (gradient := found.get(leaf)) is None else gradient.to(tensor.device)
+            for leaf, tensor in zip(call.leaves, ctx.saved_tensors, strict=True)
+        )
+
+
+def _by_pytorch(
+    gradients: dict[Node, Tensor],
+    values: dict[Node, Tensor],
+    asked: set[Node],
+    device: torch.device,
+    create_graph: bool,
+) -> dict[Node, Tensor | None]:
+    """From some nodes' gradients to those of the leaves that they are computed from."""
+    pullback = Pullback(list(gradients), list(values), asked)
+    with torch.autocast(device.type, enabled=False):
+        on_device = [value.to(device) for value in values.values()]
+        found = pullback(on_device, list(gradients.values()), create_graph=create_graph)
+    return dict(zip((leaf for leaf in values if leaf in asked), found, strict=True))
+
+
+def _is_asked_for(receiver: Any) -> bool:
+    """Whether this backward pass needs the gradient, which `needs_input_grad` does not tell."""
+    try:
+        return torch._C._will_engine_execute_node(receiver)
+    except RuntimeError:  # raised for just those leaves that `torch.autograd.grad` was given
+        return True
 
 
 def _unchanging(tensor: Tensor) -> Tensor:

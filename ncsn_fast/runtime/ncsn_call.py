@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ncsn_fast.compiler.operations import Plan
+from ncsn_fast.compiler.plan import Plan
 from ncsn_fast.runtime.evaluation import is_capturing
 
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
-from ncsn_fast.compiler.operations import Plan
+from ncsn_fast.compiler.plan import Plan
 from ncsn_fast.runtime.captured import CapturedProgram, Work
 
 MAX_IDLE = 8

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ncsn_fast.backends.interface import precisions_from
-from ncsn_fast.compiler.operations import Plan
+from ncsn_fast.compiler.plan import Plan
 
 # In an image whose mean is this many deviations, fp16's rounding would be much of the signal.
 FLAT_RATIO = 256

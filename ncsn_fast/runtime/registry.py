@@ -11,12 +11,14 @@ from torch import nn
 
 from ncsn_fast import FallbackWarning
 from ncsn_fast.backends.choice import Choice
-from ncsn_fast.compiler.operations import Plan
-from ncsn_fast.compiler.plan import make_plan, plan_graph
+from ncsn_fast.compiler.differentiate import GradientPlan, Request, differentiate
+from ncsn_fast.compiler.plan import Plan
+from ncsn_fast.compiler.planner import make_plan, plan_graph
 from ncsn_fast.models.equivalence import checked_architecture, network_on_weights_of
 from ncsn_fast.models.live import looks_like_ncsn
 from ncsn_fast.models.score_graph import ScoreGraph, read_score_graph
 from ncsn_fast.recording.call import Call
+from ncsn_fast.recording.graph import ordered
 from ncsn_fast.recording.python_state import OWN_ATTRIBUTE
 from ncsn_fast.recording.record import Recording, record
 from ncsn_fast.runtime.compiled import CompiledModule
@@ -35,6 +37,8 @@ class CompiledCall:
         self.recording = recording
         self.plans: list[Plan] = []
         self.score: ScoreGraph | None = None
+        self.last_request: Request | None = None  # of the last backward pass, if that was fused
+        self._gradient_plans: dict[tuple[Request, bool], GradientPlan | None] = {}
 
     @cached_property
     def plan(self) -> Plan | None:
@@ -48,6 +52,15 @@ class CompiledCall:
             return None
         self.score = self.score or read_score_graph(graph, module)
         return self.score, self._kept(make_plan(graph.inputs, [self.score.output], graph.device))
+
+    def gradient_plan(self, request: Request, is_narrow: bool) -> GradientPlan | None:
+        """None if the graph has a `detach` in the way, since plans leave those out."""
+        graph, key = self.recording.graph, (request, is_narrow)
+        if key not in self._gradient_plans and graph and self.plan:
+            found = differentiate(self.plan, request, graph.device, is_narrow)
+            is_right = found.targets and request.leaves.isdisjoint(ordered(graph.detached))
+            self._gradient_plans[key] = found if is_right and self._kept(found.plan) else None
+        return self._gradient_plans[key]
 
     def _kept(self, plan: Plan) -> Plan | None:
         if plan not in self.plans:

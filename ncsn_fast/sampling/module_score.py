@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ncsn_fast.compiler.operations import Plan
+from ncsn_fast.compiler.plan import Plan
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.score_graph import score_call
 from ncsn_fast.models.settings import as_ladder, same_ladder

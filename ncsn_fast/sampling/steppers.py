@@ -13,7 +13,7 @@ from ncsn_fast.backends.failures import or_on_torch
 from ncsn_fast.backends.interface import ChainState, UpdateKind
 from ncsn_fast.backends.program import Action
 from ncsn_fast.backends.self_test import check_update_alone
-from ncsn_fast.compiler.operations import Plan
+from ncsn_fast.compiler.plan import Plan
 from ncsn_fast.models.model import Score
 from ncsn_fast.models.score_graph import label_type
 from ncsn_fast.runtime.captured import Work

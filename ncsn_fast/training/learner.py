@@ -8,10 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from ncsn_fast.backends.choice import has_cpu_kernels
 from ncsn_fast.checkpoint.native import group
 from ncsn_fast.checkpoint.save import stored_weights
+from ncsn_fast.models.model import ScoreNetwork
 from ncsn_fast.models.own_network import OwnNetwork
 from ncsn_fast.models.sigma_network import Network, SigmaNetwork
+from ncsn_fast.runtime.accelerated import accelerate
 from ncsn_fast.score_matching import denoising_loss, sliced_loss
 from ncsn_fast.training.batches import DROPOUT, NOISE, stream_seed
 from ncsn_fast.training.recipe import Recipe
@@ -61,8 +64,14 @@ class Learner:
         denoising = recipe.loss == "denoising"
         self.autocast = denoising and has_fast_bfloat16(device)
         self.network: nn.Module = model
+        # NCSN++ has dropout, which cannot be recorded.
+        is_fusable = isinstance(model, ScoreNetwork) and device.type == "cpu" and has_cpu_kernels()
+        if is_fusable and denoising and not (self.autocast or compile):
+            self.network = accelerate(model)
         if distributed:
-            self.network = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+            self.network = nn.parallel.DistributedDataParallel(
+                self.network, broadcast_buffers=False
+            )
         if compile and denoising:
             self.network = torch.compile(self.network, dynamic=False)  # type: ignore[assignment]
 

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from ncsn_fast.backends.failures import whole_error
 from ncsn_fast.checkpoint.save import describe_exactly
 from ncsn_fast.models.sigma_network import Network
+from ncsn_fast.models.weight_checks import WeightsNotFinite
 from ncsn_fast.processes import Place
 from ncsn_fast.progress import progress_bar
 from ncsn_fast.sampling.space import ChainSpace
@@ -69,7 +70,10 @@ class Loop:
         ) as bar:
             for x in self._loader(range(learner.step, steps)):
                 x = self.space.from_data(x.to(self.place.device, non_blocking=True))
-                self.losses.append(learner.take_step(x))
+                try:
+                    self.losses.append(learner.take_step(x))
+                except WeightsNotFinite:  # the fused kernels look before each step
+                    raise self._diverged("weights are") from None
                 bar.update()
                 step = learner.step
                 report = is_reported(step)

@@ -11,7 +11,7 @@ from ncsn_fast.backends.gpu import backend, binding, candidates
 from ncsn_fast.backends.gpu.candidates import Card
 from ncsn_fast.backends.gpu.trial import Trial
 from ncsn_fast.backends.program import Operands
-from ncsn_fast.compiler.plan import plan_graph
+from ncsn_fast.compiler.planner import plan_graph
 from ncsn_fast.models.architecture import ACTIVATIONS
 from ncsn_fast.models.blocks import make_activation
 from ncsn_fast.models.norm import ConditionalInstanceNormPlus

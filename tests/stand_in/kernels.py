@@ -6,9 +6,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ncsn_fast.backends.definitions import normalise
 from ncsn_fast.backends.fp8 import E4M3, round_inputs
 from ncsn_fast.backends.interface import ChainState, pad_to
-from ncsn_fast.backends.portable import TorchBackend, normalise
+from ncsn_fast.backends.portable import TorchBackend
 from ncsn_fast.compiler.operations import INSTANCE_EPSILON
 from ncsn_fast.models.blocks import make_activation
 from ncsn_fast.recording.fir import upfirdn2d

@@ -17,7 +17,8 @@ from ncsn_fast.backends.gpu.tuning import tune
 from ncsn_fast.backends.hashing import HashKernel
 from ncsn_fast.backends.interface import Backend, ChainState, Packing
 from ncsn_fast.backends.program import Action, Operands
-from ncsn_fast.compiler.operations import Conv, Plan
+from ncsn_fast.compiler.operations import Conv
+from ncsn_fast.compiler.plan import Plan
 from ncsn_kernels.hash import hash_blocks
 from ncsn_kernels.langevin import langevin
 

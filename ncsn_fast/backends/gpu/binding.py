@@ -11,20 +11,21 @@ from torch import Tensor
 
 from ncsn_fast.backends.gpu.bound_conv import BoundConv, NextPrologue
 from ncsn_fast.backends.gpu.candidates import CUDNN, Candidate, Card
+from ncsn_fast.backends.gpu.gradient_launches import gradient_launches
 from ncsn_fast.backends.gpu.launches import attend, launches_for, sum_launches
 from ncsn_fast.backends.program import Action, Operands
+from ncsn_fast.compiler.gradient_operations import NormGradient
 from ncsn_fast.compiler.operations import (
     Attention,
     Conv,
     Export,
     Filter,
     Ingest,
-    Operation,
-    Plan,
     Resize,
     Value,
     padded,
 )
+from ncsn_fast.compiler.plan import Operation, Plan
 from ncsn_kernels.affine import affine, group_affine
 from ncsn_kernels.conv import Convolution
 from ncsn_kernels.epilogue import Epilogue
@@ -50,7 +51,7 @@ class Buffers:
 
     def new_map(self, value: Value, images: int) -> Tensor:
         channels = padded(value.channels * (2 if value in self.plan.images_ingested else 1))
-        dtype = torch.float32 if value in self.plan.only_exported else self.dtype
+        dtype = torch.float32 if value in self.plan.in_float32 else self.dtype
         tensor = allocate((images, *value[2:], channels), dtype, self.device)
         self.bytes += tensor.nbytes
         return tensor
@@ -93,12 +94,16 @@ class Binding:
                 flat = flat.view(operands.layers[conv].weight.dtype)
             self.prepared[conv] = flat[: shape.numel()].view(shape)
         self.next_readers = self._next_readers()
+        self.scratch = buffers.scratch
+        differentiated = {op.conv for op in plan.operations if isinstance(op, NormGradient)}
         self.affines = {
             op: self.first_rows.new_zeros(
                 images, 2, padded(op.source.channels), dtype=torch.float32
             )
             for op in plan.operations
-            if isinstance(op, Conv) and op.norm and (not op.has_instance_norm or self._is_fused(op))
+            if isinstance(op, Conv)
+            and op.norm
+            and (not op.has_instance_norm or self._is_fused(op) or op in differentiated)
         }
         self.statistics: dict[Value, Tensor | None] = {}
 
@@ -149,8 +154,10 @@ class Binding:
                 partial(attend, [maps[v] for v in op.reads], maps[op.target], op.heads, op.scale)
             ]
         if isinstance(op, Filter):
-            options = tensors[op.taps], op.up, op.down, op.pad[0]
+            options = tensors[op.taps], op.up, op.down, op.pad
             return [partial(fir, maps[op.source], maps[op.target], *options)]
+        if not isinstance(op, Conv):
+            return gradient_launches(op, self)
         before = self._affine_launches(op)
         if op.weight:
             if op in self.prepared and op not in self.next_readers.values():
@@ -180,7 +187,7 @@ class Binding:
             is_read = bool(reader.norm) or self.readers[conv.target] > 1
             epilogue = self._epilogue(conv, is_read, reader.before)
             next_prologue = NextPrologue(
-                self._norm(reader), bool(reader.before), self.prepared[reader]
+                self.norm_of(reader), bool(reader.before), self.prepared[reader]
             )
         if self._is_fused(conv):
             own_prologue = OwnPrologue(self.affines.get(conv), conv.before)
@@ -202,7 +209,7 @@ class Binding:
             scale=conv.scale,
         )
 
-    def _norm(self, conv: Conv) -> Norm | None:
+    def norm_of(self, conv: Conv) -> Norm | None:
         if conv.norm is None:
             return None
         tensors, index = self.operands.tensors, conv.norm.labels
@@ -211,7 +218,7 @@ class Binding:
 
     def _affine_launches(self, conv: Conv) -> list[Action]:
         """Works out a norm that its reader cannot work out for itself."""
-        norm, table = self._norm(conv), self.affines.get(conv)
+        norm, table = self.norm_of(conv), self.affines.get(conv)
         if norm is None or conv.norm is None or table is None:
             return []
         statistics: list[Any] = [self.statistics[source] for source in conv.sources]
@@ -229,7 +236,7 @@ class Binding:
             if conv in self.affines:
                 norm = self.affines[conv][..., channels], None
             elif conv.norm:
-                norm = self._norm(conv), self.statistics[value]
+                norm = self.norm_of(conv), self.statistics[value]
             common = self.maps[value], target[..., channels], *norm
             if conv.pool:
                 launches.append(partial(pool, *common, conv.pool == "max"))

@@ -3,7 +3,8 @@
 import torch
 
 from ncsn_fast.backends.gpu.backend import TritonBackend
-from ncsn_fast.compiler.operations import Conv, Plan
+from ncsn_fast.compiler.operations import Conv
+from ncsn_fast.compiler.plan import Plan
 
 MOST_DILATION = 4  # beyond it, a halo is many times the size of its tile
 

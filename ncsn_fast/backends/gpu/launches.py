@@ -5,9 +5,9 @@ from functools import partial
 
 from torch import Tensor
 
+from ncsn_fast.backends.definitions import convolve
 from ncsn_fast.backends.gpu.bound_conv import BoundConv
 from ncsn_fast.backends.gpu.candidates import Candidate, Card
-from ncsn_fast.backends.portable import convolve
 from ncsn_fast.backends.program import Action
 from ncsn_fast.compiler.attention import attention
 from ncsn_kernels.conv import Convolution, conv, conv_whole_image

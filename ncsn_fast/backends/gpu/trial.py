@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ncsn_fast.backends.definitions import ACTIVATIONS, normalise, run_conv
 from ncsn_fast.backends.fp8 import E4M3, round_weights
 from ncsn_fast.backends.gpu.bound_conv import BoundConv, NextPrologue, pack_weight
 from ncsn_fast.backends.gpu.candidates import Candidate, Card
 from ncsn_fast.backends.gpu.graphs import time_launches
 from ncsn_fast.backends.gpu.launches import launches_for
 from ncsn_fast.backends.interface import pad_to
-from ncsn_fast.backends.portable import ACTIVATIONS, normalise, run_conv
 from ncsn_fast.backends.program import Layer, run_all
 from ncsn_fast.backends.self_test import image_errors
 from ncsn_fast.compiler.operations import INSTANCE_EPSILON
