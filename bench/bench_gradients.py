@@ -12,7 +12,15 @@ from bench.official_style import copy_of
 from bench.workloads import DEVICE, UNETS, WORKLOADS
 from tests.goldens import error
 
-NETWORKS = ["cifar10", "v2-cifar10", "cifar10-batch1", "bundled", "width40", "ddpm-cifar10", "ncsnpp-cifar10"]
+NETWORKS = [
+    "cifar10",
+    "v2-cifar10",
+    "cifar10-batch1",
+    "bundled",
+    "width40",
+    "ddpm-cifar10",
+    "ncsnpp-cifar10",
+]
 LEAST_FLOPS_A_ROUND = 1e11
 
 

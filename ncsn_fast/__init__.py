@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from ncsn_fast.sampling.denoiser import denoiser as denoiser
     from ncsn_fast.sampling.inpainting import inpaint as inpaint
     from ncsn_fast.sampling.interpolation import interpolate as interpolate
+    from ncsn_fast.sampling.likelihood import log_likelihood as log_likelihood
     from ncsn_fast.sampling.methods import make_schedule as make_schedule
     from ncsn_fast.sampling.official_loop import (
         anneal_Langevin_dynamics as anneal_Langevin_dynamics,
     )
+    from ncsn_fast.sampling.restoration import restore as restore
     from ncsn_fast.sampling.sampler import sample as sample
     from ncsn_fast.sampling.schedule import Schedule as Schedule
     from ncsn_fast.sampling.schedule import Start as Start
@@ -44,6 +46,8 @@ _MODULES = {
     "Step": "sampling.schedule",
     "inpaint": "sampling.inpainting",
     "interpolate": "sampling.interpolation",
+    "log_likelihood": "sampling.likelihood",
+    "restore": "sampling.restoration",
     "sample": "sampling.sampler",
     "train": "training.trainer",
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+IMAGES_FORMAT = "{l_bar}{bar}| {n:.0f}/{total} [{elapsed}<{remaining}, {rate_noinv_fmt}]"
 SETUP_DELAY = 0.5  # seconds before a set-up bar appears, so that a warm start shows none
 
 
@@ -15,6 +16,15 @@ _shows_setup = ContextVar[bool | None]("shows_setup", default=None)
 
 def progress_bar(progress: bool | None, **options: Any) -> "tqdm[Any]":
     return tqdm(disable=None if progress is None else not progress, **options)
+
+
+def images_bar(progress: bool | None, count: int) -> "tqdm[Any]":
+    return progress_bar(progress, total=count, unit=" images", bar_format=IMAGES_FORMAT)
+
+
+def advance(bar: "tqdm[Any]", amount: float) -> None:
+    """A sum of fractions may round to more than the total, at which tqdm would drop the bar."""
+    bar.update(min(amount, bar.total - bar.n))
 
 
 def setup_bar[Item](title: str, items: Iterable[Item], total: int | None = None) -> Iterable[Item]:

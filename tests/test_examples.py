@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 from PIL import Image
 
-from examples import editing, inverse_problem, single_noise, two_modes
+from examples import editing, single_noise, two_modes, undersampled_mri
 
 
 def invoke(example, *arguments):
@@ -19,10 +19,11 @@ def is_drawn(path):
 
 
 @pytest.mark.slow
-def test_both_ways_solve_the_inverse_problem(tmp_path):
-    printed = invoke(inverse_problem, "--n", 2, "--out", tmp_path / "a.png")
-    least_squares, callback, own_loop = map(float, re.findall(r"error (\S+)", printed))
-    assert max(callback, own_loop) < least_squares / 2
+def test_the_mri_example_beats_filling_with_zeros(tmp_path):
+    printed = invoke(undersampled_mri, "--n", 2, "--out", tmp_path / "a.png")
+    zero_filled, one, mean = map(float, re.findall(r"(\S+) dB", printed))
+    assert zero_filled + 3 < one < mean
+    assert is_drawn(tmp_path / "a.png")
 
 
 @pytest.mark.slow

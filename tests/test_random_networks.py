@@ -12,14 +12,15 @@ from bench.ncsnpp_style import RESAMPLE
 from ncsn_fast.backends.cpu import CpuBackend
 from ncsn_kernels import _cpu
 from tests.goldens import error
+from tests.helpers import quick_then_slow
 
-ACTIVATIONS = [F.elu, F.relu, F.silu, F.gelu, torch.tanh, nn.LeakyReLU(0.2), nn.LeakyReLU(0.1)]
+ACTIVATIONS = [F.elu, nn.ReLU(), F.silu, F.gelu, torch.tanh, nn.LeakyReLU(0.2), nn.LeakyReLU(0.1)]
 ACTIVATIONS += [nn.ELU(0.5), lambda x: x * x.sigmoid(), lambda x: x * (2 * x).sigmoid()]
 SAME_SIZE = [
     lambda x: F.avg_pool2d(x, 5, 1, 2),
     lambda x: F.avg_pool2d(x, 5, 1, 2, count_include_pad=False),
-    lambda x: F.max_pool2d(x, 5, 1, 2),
-    lambda x: F.max_pool2d(x, 3, 1, 1),
+    nn.MaxPool2d(5, 1, 2),
+    nn.MaxPool2d(3, 1, 1),
     lambda x: 1 - x,
     lambda x: x / 3 + 0.5,
     lambda x: x.flip(2),
@@ -29,7 +30,7 @@ SAME_SIZE = [
 SHRINK = [
     lambda x: F.avg_pool2d(x, 2),
     lambda x: F.avg_pool2d(x, 2, ceil_mode=True),
-    lambda x: F.max_pool2d(x, 2),
+    nn.MaxPool2d(2),
     lambda x: x[..., ::2, ::2],
     RESAMPLE["down"],
 ]
@@ -40,10 +41,14 @@ RESIZE_MODES = [
 
 
 class RandomNetwork(nn.Module):
-    """Each step makes a new map from earlier ones."""
+    """Each step makes a new map from earlier ones.
 
-    def __init__(self, seed):
+    A `smooth` one has no kinks, at which rounding could change a gradient by any amount.
+    """
+
+    def __init__(self, seed, smooth=False):
         super().__init__()
+        self.smooth = smooth
         self.pick, self.layers, self.steps = random.Random(seed), nn.ModuleList(), []
         pick = self.pick
         shape = (
@@ -78,6 +83,12 @@ class RandomNetwork(nn.Module):
         for step, other in self.steps:
             maps.append(step(maps[-1], maps[other], labels))
         return maps[-1], maps[self.also_returned]
+
+    def one_of(self, functions):
+        """Those with a kink are listed as modules."""
+        return self.pick.choice(
+            [f for f in functions if not (self.smooth and isinstance(f, nn.Module))]
+        )
 
     def owned(self, layer):
         self.layers.append(layer)
@@ -121,11 +132,11 @@ class RandomNetwork(nn.Module):
         return step if x.shape[1] > 2 else self.activation(x, _)
 
     def activation(self, x, _):
-        function = self.pick.choice(ACTIVATIONS)
+        function = self.one_of(ACTIVATIONS)
         return lambda x, *_: function(x)
 
     def same_size(self, x, _):
-        function = self.pick.choice(SAME_SIZE)
+        function = self.one_of(SAME_SIZE)
         return lambda x, *_: function(x)
 
     def vector(self, x, _):
@@ -163,7 +174,7 @@ class RandomNetwork(nn.Module):
 
     def resample(self, x, _):
         enlarge = [RESAMPLE["up"], lambda x: F.interpolate(x, scale_factor=2.0)]
-        function = self.pick.choice(SHRINK if min(x.shape[2:]) >= 8 else enlarge)
+        function = self.one_of(SHRINK if min(x.shape[2:]) >= 8 else enlarge)
         return lambda x, *_: function(x)
 
     def attention(self, x, _):
@@ -196,15 +207,18 @@ class RandomNetwork(nn.Module):
         return lambda x, *_: layer(x.flatten(2).mT).mT.unflatten(2, x.shape[2:])
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 40)) for seed in range(240)]
-)
-@torch.no_grad()
-def test_any_network_is_as_in_eager_pytorch(seed, threads, monkeypatch):
+@pytest.fixture
+def _varied_cpu(seed, threads, monkeypatch):
     torch.manual_seed(seed)
     threads(1 + seed % 3)
     monkeypatch.setattr(CpuBackend, "isa", (sets := _cpu.instruction_sets())[seed % len(sets)])
     monkeypatch.setattr(CpuBackend, "chunk_size", lambda self, plan: 2 + seed % 7)
+
+
+@pytest.mark.usefixtures("_varied_cpu")
+@pytest.mark.parametrize("seed", quick_then_slow(range(240), 20))
+@torch.no_grad()
+def test_any_network_is_as_in_eager_pytorch(seed):
     network = RandomNetwork(seed)
     (x, labels), eager = network.example, network(*network.example)
     found = [ncsn_fast.accelerate(network, backend=name)(x, labels) for name in ("cpu", "torch")]
@@ -213,3 +227,39 @@ def test_any_network_is_as_in_eager_pytorch(seed, threads, monkeypatch):
         for ours, theirs, right in zip(outputs, eager, exact, strict=True):
             # Some of these networks magnify the rounding of eager PyTorch too.
             assert error(ours, right) < 1e-4 + 20 * error(theirs, right)
+
+
+@pytest.mark.usefixtures("_varied_cpu")
+@pytest.mark.parametrize("seed", quick_then_slow(range(60), 4))
+def test_any_networks_gradients_are_as_in_float64(seed):
+    network = RandomNetwork(seed, smooth=True)
+    x, labels = network.example
+    upstream = [torch.randn_like(y) for y in network(x, labels)]
+
+    def gradients(module, x, of_weights):
+        leaves = [x := x.clone().requires_grad_(), *(network.parameters() if of_weights else ())]
+        found = torch.autograd.grad(module(x, labels), leaves, upstream, materialize_grads=True)
+        return found[0], torch.cat([gradient.flatten() for gradient in found])[None]
+
+    eager = gradients(network, x, True)
+    fused = [
+        gradients(ncsn_fast.accelerate(network, backend=name), x, False)[0]
+        for name in ("cpu", "torch")
+    ]
+    with_weights = gradients(ncsn_fast.accelerate(network), x, True)
+    exact = gradients(network.double(), x.double(), True)
+    for ours in (*fused, with_weights[0]):
+        assert error(ours, exact[0]) < 1e-4 + 20 * error(eager[0], exact[0])
+    assert error(with_weights[1], exact[1]) < 1e-4 + 20 * error(eager[1], exact[1])
+
+
+@pytest.mark.parametrize("side", [3, 4])
+@torch.no_grad()
+def test_circular_padding_after_an_enlargement(side):
+    layers = (
+        nn.Conv2d(2, 8, 1),
+        nn.Upsample(scale_factor=2),
+        nn.Conv2d(8, 3, 3, padding=1, padding_mode="circular"),
+    )
+    network, x = nn.Sequential(*layers), torch.randn(2, 2, side, side)
+    assert error(ncsn_fast.accelerate(network)(x), network(x)) < 1e-5

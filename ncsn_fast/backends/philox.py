@@ -5,13 +5,28 @@ The key is the seed. For an image of D values, with Q = ceil(D / 4), the counter
 """
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ncsn_fast.arguments import whole_number
+
 WORD = 0xFFFFFFFF
 START_DRAW = WORD  # the chain's start; steps count up from 1
 Words = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+def key_of(seed: int | None) -> Tensor:
+    """The seed's 64 bits as int64 [1], as the kernels read them."""
+    return torch.tensor([settled_seed(seed)], dtype=torch.uint64, device="cpu").view(torch.int64)
+
+
+def settled_seed(seed: int | None) -> int:
+    """With none given, one is drawn from torch's own generator."""
+    seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+    return whole_number("seed", seed, limit=2**64)
 
 
 def philox(counter: Words, seed: Tensor) -> Words:
@@ -40,6 +55,23 @@ def normal(seed: Tensor, indices: Tensor, draw: Tensor | int, size: int) -> Tens
         angle = 2 * math.pi * _unit(angle_bits)
         quarters += [radius * angle.cos(), radius * angle.sin()]
     return torch.cat(quarters, dim=1)[:, :size]
+
+
+class ImageNoise(NamedTuple):
+    """Random images of one shape, on the key's device."""
+
+    key: Tensor
+    shape: tuple[int, ...]
+
+    def uniform(self, indices: Tensor, draw: int) -> Tensor:
+        return self._shaped(uniform, indices, draw)
+
+    def normal(self, indices: Tensor, draw: int) -> Tensor:
+        return self._shaped(normal, indices, draw)
+
+    def _shaped(self, kind: Callable[..., Tensor], indices: Tensor, draw: int) -> Tensor:
+        values = kind(self.key, indices.to(self.key.device), draw, math.prod(self.shape))
+        return values.reshape(-1, *self.shape)
 
 
 def _unit(bits: Tensor) -> Tensor:

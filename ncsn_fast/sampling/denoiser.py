@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.sigma_network import check_in_range, position_among
-from ncsn_fast.runtime.accelerated import accelerate
+from ncsn_fast.runtime.accelerated import Accelerated
 from ncsn_fast.sampling.official_loop import as_score
 from ncsn_fast.sampling.resolved_model import Model, ResolvedModel, resolve_model
 
@@ -25,16 +24,21 @@ def denoiser(
         raise TypeError(
             "denoiser takes a model from `load` or `train`, or an NCSN or NCSNv2 module"
         )
-    if resolved.architecture.input_transform == "logit":
-        raise ValueError("this model was trained on noise added to logits, not to the data itself")
-    engine = {"precision": precision or resolved.precision, "backend": backend or resolved.backend}
-    return Denoiser(resolved, accelerate(resolved.score, **engine))  # type: ignore[arg-type]
+    return Denoiser(resolved, precision, backend, frozen=False)
 
 
 class Denoiser(nn.Module):
-    def __init__(self, resolved: ResolvedModel, network: nn.Module) -> None:
+    def __init__(
+        self, resolved: ResolvedModel, precision: str | None, backend: str | None, frozen: bool
+    ) -> None:
         super().__init__()
-        self.network, self.space, self.architecture = network, resolved.space, resolved.architecture
+        if resolved.space.input_transform == "logit":
+            raise ValueError(
+                "this model was trained on noise added to logits, not to the data itself"
+            )
+        self.network = resolved.accelerated(precision, backend, frozen)
+        self.space, self.sees_sigma = resolved.space, resolved.sees_sigma
+        self.reads_levels = getattr(resolved.architecture, "conditional", True)
         self.ladder = resolved.ladder(None)  # in the units of the network's own input
         ends = self.space.from_data(torch.tensor([0, 1], dtype=torch.float64, device="cpu"))
         self.stretch = ends.diff().item()  # from the data's units to those
@@ -52,12 +56,21 @@ class Denoiser(nn.Module):
         noise = self._noise(self.space.from_data(x.float()), sigma * self.stretch)
         return (x - sigma.view(-1, 1, 1, 1) * noise).to(x.dtype)
 
+    def spread_levels(self, count: int) -> list[float]:
+        """`count` of the noise levels in the data's units, from the top, evenly in log(sigma)."""
+        logs = self.ladder.double().log().cpu()
+        wanted = torch.linspace(logs[0], logs[-1], count, dtype=torch.float64, device="cpu")
+        nearest = torch.bucketize(-wanted, -(logs[1:] + logs[:-1]) / 2)
+        return (logs[nearest].exp() / self.stretch).tolist()
+
     def _noise(self, x: Tensor, sigma: Tensor) -> Tensor:
         """The network's estimate of the standard normal noise in x."""
-        if not isinstance(self.architecture, Architecture):
+        if self.sees_sigma:
             return -sigma.view(-1, 1, 1, 1) * self.network(x, sigma)
         ladder = self.ladder.to(x.device)
-        score = as_score(self.network, x, self.ladder.tolist())  # type: ignore[arg-type]
+        score = self.network
+        if isinstance(score, Accelerated):
+            score = as_score(score, x, self.ladder.tolist())
 
         def at(levels: Tensor) -> Tensor:
             return -ladder[levels.long()].view(-1, 1, 1, 1) * score(x, levels.long())
@@ -65,6 +78,6 @@ class Denoiser(nn.Module):
         # NCSNv2 gives the same estimate at every level. NCSN's is interpolated between two.
         position = position_among(ladder, sigma)
         is_between = (position - position.round()).abs().max() > ON_A_LEVEL
-        if not (self.architecture.conditional and is_between):
+        if not (self.reads_levels and is_between):
             return at(position.round())
         return at(position.floor()).lerp(at(position.ceil()), position.frac().view(-1, 1, 1, 1))

@@ -92,7 +92,7 @@ def make_schedule(
             [s._replace(level=(s.level or 0) + first) for s in steps] if first else steps
         )
         if resolved.sees_sigma:
-            schedule = replace(schedule, start=_prior(settings, levels[0]))
+            schedule = replace(schedule, start=prior(settings, levels[0]))
     start = schedule.start if start_sigma is None else Start(None, levels[first])
     return replace(schedule, start=start, sigmas=tuple(levels))
 
@@ -149,7 +149,7 @@ def _sigma_schedule(
     evaluations: int | None,
 ) -> Schedule:
     low, high = settings.data_range or (0, 1)
-    middle, half_range, start = (low + high) / 2, (high - low) / 2, _prior(settings, sigmas[0])
+    middle, half_range, start = (low + high) / 2, (high - low) / 2, prior(settings, sigmas[0])
     if method == "fast":
         count = ode.EVALUATIONS if evaluations is None else evaluations
         count = whole_number("evaluations", count, 2, MOST_LEVELS + 1)
@@ -174,7 +174,7 @@ def _sigma_schedule(
     return Schedule(predictor_corrector(sigmas, settings.snr, corrections, is_continuous), start)
 
 
-def _prior(settings: SamplingSettings, top: float) -> Start:
+def prior(settings: SamplingSettings, top: float) -> Start:
     """DDPM's state starts as a standard normal, and score_sde's as noise alone."""
     low, high = settings.data_range or (0, 1)
     if settings.variance:

@@ -1,5 +1,6 @@
 """Whatever `sample` is given as a model, and what that tells about how to sample it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ncsn_fast.arguments import whole_number
+from ncsn_fast.backends.choice import resolve_device
 from ncsn_fast.checkpoint.description import Description
 from ncsn_fast.checkpoint.load import load
 from ncsn_fast.checkpoint.save import describe_exactly, describe_module
@@ -16,8 +19,12 @@ from ncsn_fast.models.live import nominal_architecture, unwrap
 from ncsn_fast.models.model import Score
 from ncsn_fast.models.settings import Ladder, SamplingSettings, as_ladder, as_shape
 from ncsn_fast.models.sigma_network import SigmaArchitecture, SigmaNetwork, check_in_range
-from ncsn_fast.runtime.accelerated import Accelerated
+from ncsn_fast.runtime.accelerated import Accelerated, accelerate
 from ncsn_fast.sampling.space import ChainSpace
+
+NARROWEST_PICTURE_RANGE = 0.1  # less than that would be only a few of a PNG's 256 levels
+BATCH_VALUES = {"cpu": 2**17}  # a backward pass keeps every layer's map for each image
+GPU_BATCH_VALUES = 2**19
 
 Model = Score | str | Path
 
@@ -57,11 +64,42 @@ class ResolvedModel:
         shape = self._required("shape", self.sampling.shape if given is None else given)
         return as_shape(shape, self.architecture.channels if self.architecture else None)
 
+    def draws_pictures(self, shape: Sequence[int]) -> bool:
+        low, high = self.sampling.data_range or (0, 1)
+        fills_pictures = low >= 0 and high <= 1 and high - low >= NARROWEST_PICTURE_RANGE
+        return bool(self.architecture) and shape[0] in (1, 3) and fills_pictures
+
+    def device_for(
+        self, given: torch.device | str | None, backend: str | None, sigmas: Ladder | None
+    ) -> torch.device:
+        """A plain function runs where its sigmas are, and a network on the best device present."""
+        device, sigmas = given or self.device, self.sigmas if sigmas is None else sigmas
+        if device is None and self.architecture is None:
+            device = sigmas.device if isinstance(sigmas, Tensor) else "cpu"
+        return resolve_device(device, backend or self.backend)
+
+    def accelerated(self, precision: str | None, backend: str | None, frozen: bool) -> Score:
+        """A function, or a module with no convolution, is returned as it is."""
+        module = self.score
+        if not isinstance(module, nn.Module) or not any(
+            isinstance(m, nn.Conv2d) for m in module.modules()
+        ):
+            return module
+        precision, backend = precision or self.precision, backend or self.backend
+        return accelerate(module, precision=precision, backend=backend, frozen=frozen)
+
     def _required(self, name: str, value: Any) -> Any:
         if value is None:
             why = self.origins.get(name, "neither the model nor a config tells it")
             raise ValueError(f"pass {name}=: {why}")
         return value
+
+
+def batch_limit(given: int | None, shape: Sequence[int], device: torch.device) -> int:
+    """The most images for one call of a network whose gradient may be taken."""
+    if given is not None:
+        return whole_number("batch_size", given, 1)
+    return max(1, BATCH_VALUES.get(device.type, GPU_BATCH_VALUES) // math.prod(shape))
 
 
 def resolve_model(model: Model | ResolvedModel) -> ResolvedModel:

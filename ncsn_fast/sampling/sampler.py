@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from ncsn_fast.arguments import check_flags, refuse_options, whole_number
 from ncsn_fast.backends import philox
-from ncsn_fast.backends.choice import choose, resolve_device
+from ncsn_fast.backends.choice import choose
 from ncsn_fast.data.arrays import channels_as_complex, complex_as_channels
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.settings import Ladder
 from ncsn_fast.models.sigma_network import check_in_range
-from ncsn_fast.progress import progress_bar, showing_setup
+from ncsn_fast.progress import images_bar, showing_setup
 from ncsn_fast.runtime.chunks import in_chunks
 from ncsn_fast.runtime.registry import known_module
 from ncsn_fast.sampling.chain import Callback, Chain
@@ -27,8 +27,6 @@ from ncsn_fast.sampling.resolved_model import Model, ResolvedModel, resolve_mode
 from ncsn_fast.sampling.schedule import Schedule
 from ncsn_fast.sampling.steppers import FunctionSteppers, FusedSteppers, Steppers
 
-PROGRESS_FORMAT = "{l_bar}{bar}| {n:.0f}/{total} [{elapsed}<{remaining}, {rate_noinv_fmt}]"
-NARROWEST_PICTURE_RANGE = 0.1  # less than that would be only a few of a PNG's 256 levels
 LIKELY_ONE_CHUNK = 64  # images; recording that batch first saves a recording of another
 
 Known = Callable[[Sequence[int]], Tensor]
@@ -94,9 +92,6 @@ class Sampler:
         if unknown := method_options.keys() - inspect.signature(make_schedule).parameters:
             raise TypeError(f"sample() got an unexpected keyword argument {min(unknown)!r}")
         self.resolved = resolved = resolve_model(model)
-        architecture, settings = resolved.architecture, resolved.sampling
-        asked = resolved.sigmas if sigmas is None else sigmas
-        ladder_device = asked.device if isinstance(asked, Tensor) else "cpu"
         if schedule is None:
             schedule = make_schedule(resolved, sigmas=sigmas, shape=shape, **method_options)
         elif not isinstance(schedule, Schedule):
@@ -109,23 +104,18 @@ class Sampler:
         if resolved.sees_sigma:
             used = ladder.new_tensor([step.sigma for step in schedule.steps])
             check_in_range("the schedule's sigma", used, resolved.ladder(None))
-        low, high = settings.data_range or (0, 1)
-        fills_pictures = low >= 0 and high <= 1 and high - low >= NARROWEST_PICTURE_RANGE
-        self.is_picture = bool(architecture) and self.shape[0] in (1, 3) and fills_pictures
-        self.is_complex = bool(settings.is_complex)
+        self.is_picture = resolved.draws_pictures(self.shape)
+        self.is_complex = bool(resolved.sampling.is_complex)
         self.clamp = self.is_picture if clamp is None else clamp
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         self.callback = callback
-        if seed is None:
-            seed = int(torch.randint(2**62, (), device="cpu"))
-        self.seed = whole_number("seed", seed, limit=2**64)
+        self.seed = philox.settled_seed(seed)
 
         backend = backend or resolved.backend
-        device = device or resolved.device
-        if device is None and architecture is None:
-            device = ladder_device
         self.asked_precision = precision or resolved.precision
-        self.choice = choose(resolve_device(device, backend), backend, self.asked_precision)
+        self.choice = choose(
+            resolved.device_for(device, backend, sigmas), backend, self.asked_precision
+        )
         self.divisors: Tensor | None = None  # of the network's output, by level
         self.steppers: Steppers = FunctionSteppers(resolved.score, self.choice, self.shape)
         if isinstance(resolved.score, nn.Module):
@@ -159,8 +149,7 @@ class Sampler:
 
     @property
     def key(self) -> Tensor:
-        """The seed's 64 bits, as the kernels read them."""
-        return torch.tensor([self.seed], dtype=torch.uint64, device="cpu").view(torch.int64)
+        return philox.key_of(self.seed)
 
     @property
     def result_like(self) -> Tensor:
@@ -169,14 +158,7 @@ class Sampler:
 
     def collect(self, indices: Sequence[int], **options: Any) -> Tensor:
         """All that `chunks` yields, as one tensor."""
-        size = 4 * len(indices) * math.prod(self.shape)
-        memory = _physical_memory()
-        if size > memory:
-            raise MemoryError(
-                f"{len(indices):,} images of shape {self.shape} need {size / 1e9:,.1f} GB, and "
-                f"this machine has {memory / 1e9:.1f}: draw them in parts with first=, or to disk "
-                "with `ncsn-fast sample`"
-            )
+        check_fits_memory(len(indices), self.shape)
         images = self.result_like.new_empty(len(indices), *self.result_like.shape[1:])
         for part, chunk in self.chunks(indices, **options):
             images[part] = chunk
@@ -206,7 +188,7 @@ class Sampler:
         chain = Chain(
             self.steppers, self.schedule, self.levels, rows, unit, self.key, self.callback
         )
-        bar = progress_bar(progress, total=count, unit=" images", bar_format=PROGRESS_FORMAT)
+        bar = images_bar(progress, count)
 
         def run_chunk(part: slice) -> Tensor:
             chosen = torch.tensor(indices[part], device="cpu")
@@ -215,7 +197,7 @@ class Sampler:
             imposed = None if given is None else self._to_chain(given)
             if imposed is not None:
                 sigma = self.schedule.steps[0].sigma
-                x = torch.where(imposed.isnan(), x, imposed + sigma * self.normal(chosen, 0))
+                x = torch.where(imposed.isnan(), x, imposed + sigma * self.noises.normal(chosen, 0))
 
             def advance(done: int) -> None:
                 bar.update(min(part.start + done * len(x) / steps, count) - bar.n)
@@ -236,18 +218,15 @@ class Sampler:
         if start is None:
             return self.space.from_data(self.uniform(indices))
         mean = init if init is not None else start.mean or 0
-        return mean + start.deviation * self.normal(indices, philox.START_DRAW)
+        return mean + start.deviation * self.noises.normal(indices, philox.START_DRAW)
 
-    def normal(self, indices: Tensor, draw: int) -> Tensor:
-        """These images' noise at one draw, on the sampler's device."""
-        key, indices = self.key.to(self.choice.device), indices.to(self.choice.device)
-        return philox.normal(key, indices, draw, math.prod(self.shape)).reshape(-1, *self.shape)
+    @property
+    def noises(self) -> philox.ImageNoise:
+        return philox.ImageNoise(self.key.to(self.choice.device), self.shape)
 
     def uniform(self, indices: Tensor) -> Tensor:
         """These images' random starts in the data's range, on the sampler's device."""
-        key, indices = self.key.to(self.choice.device), indices.to(self.choice.device)
-        unit = philox.uniform(key, indices, philox.START_DRAW, math.prod(self.shape))
-        return self.space.fractions_to_data(unit.reshape(-1, *self.shape))
+        return self.space.fractions_to_data(self.noises.uniform(indices, philox.START_DRAW))
 
     def _as_result(self, images: Tensor) -> Tensor:
         return channels_as_complex(images) if self.is_complex else images
@@ -263,7 +242,13 @@ class Sampler:
         return init.expand(count, *self.shape)
 
 
-def _physical_memory() -> float:
-    if not hasattr(os, "sysconf"):
-        return math.inf
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+def check_fits_memory(count: int, shape: tuple[int, ...]) -> None:
+    size, memory = 4 * count * math.prod(shape), math.inf
+    if hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if size > memory:
+        raise MemoryError(
+            f"{count:,} images of shape {shape} need {size / 1e9:,.1f} GB, and this machine has "
+            f"{memory / 1e9:.1f}: draw them in parts with first=, or to disk with "
+            "`ncsn-fast sample`"
+        )

@@ -24,6 +24,7 @@ from tests.gpu_kernels.offline import (
     compiling_for,
     meta_binding,
 )
+from tests.gpu_kernels.rig import every_operation, gradient_plan, unet_operations
 from tests.helpers import plan_of
 
 KERNELS = {
@@ -31,11 +32,16 @@ KERNELS = {
     "conv",
     "epilogue",
     "fir",
+    "gather_taps",
     "group_affine",
     "hash",
     "ingest",
     "langevin",
+    "largest_tap",
     "merge",
+    "norm_coefficients",
+    "norm_sums",
+    "pointwise_gradient",
     "pool",
     "prologue",
     "ratios",
@@ -97,6 +103,18 @@ def check(card):
         for network in (UNET, CIFAR, Architecture(3, 128)):
             binding = meta_binding(plan_for(network, (250, 32, 32)))
             run_all(all_launches(binding, card, lambda b, _: CUDNN if b.suits_cudnn else SMALL))
+        for module in (every_operation(0, 128), unet_operations(128, 256)):
+            backward = meta_binding(gradient_plan(module.plan((250, 3, 32, 32), "cpu"))).launches(
+                card, lambda *_: SMALL
+            )
+            run_all(
+                [
+                    launch
+                    for stage in backward
+                    for launch in stage
+                    if "_gradient" in launch.func.__module__
+                ]
+            )
         bound, output = (
             bound_layer(binding, "begin_conv"),
             torch.empty(250, 3, 32, 32, device="meta"),

@@ -11,6 +11,7 @@ from ncsn_fast.backends.gpu import backend, binding, candidates
 from ncsn_fast.backends.gpu.candidates import Card
 from ncsn_fast.backends.gpu.trial import Trial
 from ncsn_fast.backends.program import Operands
+from ncsn_fast.compiler.differentiate import Request, differentiate
 from ncsn_fast.compiler.planner import plan_graph
 from ncsn_fast.models.architecture import ACTIVATIONS
 from ncsn_fast.models.blocks import make_activation
@@ -113,6 +114,12 @@ def unet_operations(first, second):
         c_norm=nn.GroupNorm(1 if first == second else 2, first + second),
         **{f"{name}_norm": nn.GroupNorm(4, first, eps=1e-6) for name in "bde"},
     )
+
+
+def gradient_plan(plan, device="cpu"):
+    """For the gradient in x, in fp16."""
+    request = Request(plan.outputs, frozenset(plan.inputs[:1]))
+    return differentiate(plan, request, torch.device(device), is_narrow=True).plan
 
 
 def labels_for(x):

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ncsn_fast.backends.definitions import normalise
+from ncsn_fast.backends.definitions import group_means, normalise
 from ncsn_fast.backends.fp8 import E4M3, round_inputs
+from ncsn_fast.backends.gradient_definitions import slope
 from ncsn_fast.backends.interface import ChainState, pad_to
 from ncsn_fast.backends.portable import TorchBackend
 from ncsn_fast.compiler.operations import INSTANCE_EPSILON
@@ -149,6 +150,84 @@ def group_affine_kernel(
     gain, _, shift = table[labels, :, :channels].unflatten(2, (grid[1], -1)).unbind(1)
     scale = gain * (variance + epsilon).rsqrt()
     target[..., :channels] = torch.stack([scale, shift - scale * mean], 1).flatten(2)
+
+
+def norm_sums_kernel(source, gradient, affine, sums, ACTIVATION, **_):
+    x, (scale, shift) = source.float(), affine[:, :, None, None].unbind(1)
+    d = gradient * slope(_named(ACTIVATION), x * scale + shift)
+    sums.zero_()[:, 0, :2] = torch.stack([d.sum((1, 2)), (d * x).sum((1, 2))], 1)  # a pivot of 0
+
+
+def norm_coefficients_kernel(
+    target,
+    sums,
+    affine,
+    statistics,
+    appended,
+    table,
+    labels,
+    epsilon,
+    grid,
+    BY_CHANNEL,
+    OWN_CHANNELS,
+    **_,
+):
+    """By autograd, as the loss is linear in the sums and smooth in the moments."""
+    channels = grid[1] * OWN_CHANNELS
+    both = torch.cat([part[:, 0] for part in (statistics, appended) if part is not None], 2)
+    count, means, squares = both[..., :channels].unbind(1)
+    rows, (of_d, of_dx, _) = table[labels, :, :channels], sums[:, 0, :, :channels].unbind(1)
+    with torch.enable_grad():
+        leaves = [t.clone().requires_grad_() for t in (means, squares / count, rows)]
+        (own_means, variances, (gain, mean_gain, shift)) = *leaves[:2], leaves[2].unbind(1)
+        groups = channels if BY_CHANNEL else grid[1]
+        mean = group_means(own_means, groups)
+        scale = gain * (group_means(variances + (own_means - mean) ** 2, groups) + epsilon).rsqrt()
+        z = (mean - mean.mean(1, True)) * (mean.var(1, keepdim=True) + INSTANCE_EPSILON).rsqrt()
+        loss = scale * (of_dx - mean * of_d) + (shift + BY_CHANNEL * mean_gain * z) * of_d
+        of_mean, of_variance, of_rows = torch.autograd.grad(loss.sum(), leaves)
+    x_factor = 2 * of_variance / count
+    own = torch.stack([x_factor, of_mean / count - x_factor * means], 1)
+    target[:, 0, :, :channels] = torch.cat([affine[..., :channels], own, of_rows], 1)
+
+
+def pointwise_gradient_kernel(
+    gradient,
+    target,
+    source,
+    coefficients,
+    addends,
+    factor,
+    ACTIVATION,
+    SOURCE_IS_ACTIVATED,
+    REAL_CHANNELS,
+    **rest,
+):
+    result = gradient.float()
+    if coefficients is not None:
+        own = pad_to(coefficients[..., :REAL_CHANNELS], target.shape[3])
+        scale, shift, x_factor, offset, *_ = own.split(1, 2)
+        result = result * scale * slope(_named(ACTIVATION), source * scale + shift)
+        result += x_factor * source + offset
+    elif source is not None:
+        result = result * slope(_named(ACTIVATION), source.float(), SOURCE_IS_ACTIVATED)
+    terms = (rest[f"{name}_factor"] * rest[name].float() for name in ("first", "second")[:addends])
+    target.copy_(sum(terms, factor * result))
+
+
+def largest_tap_kernel(source, taps, **_):
+    padded = F.pad(source.float(), [0, 0, 2, 2, 2, 2], value=-torch.inf)
+    taps.copy_(padded.unfold(1, 5, 1).unfold(2, 5, 1).flatten(4).argmax(4))
+
+
+def gather_taps_kernel(gradient, taps, target, **_):
+    chosen = F.one_hot(taps.long(), 25) * gradient.float()[..., None]
+    columns = chosen.flatten(3).flatten(1, 2).mT
+    _store(target, F.fold(columns, target.shape[1:3], 5, padding=2))
+
+
+def _named(activation):
+    return None if activation == "none" else activation
 
 
 def fused_conv(layer, form):

@@ -29,6 +29,7 @@ def passes_on_the_stand_in(*arguments):
         "fp16_range",
         "noise",
         "gpu_check",
+        "gradients",
         "unets",
         "diffusers",
         "python_code",
