@@ -79,7 +79,7 @@ def dps(denoiser, measured, physics, **options):
 
 
 PEERS = {
-    "DiffPIR": (diffpir, {"lambda_": (0.25, 1, 7), "zeta": (0.5, 1)}),
+    "DiffPIR": (diffpir, {"lambda_": (1, 2.5, 7), "zeta": (0.5, 1)}),
     "DPS": (dps, {"weight": (30, 100, 300)}),
 }
 

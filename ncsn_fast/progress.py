@@ -24,7 +24,7 @@ def images_bar(progress: bool | None, count: int) -> "tqdm[Any]":
 
 def advance(bar: "tqdm[Any]", amount: float) -> None:
     """A sum of fractions may round to more than the total, at which tqdm would drop the bar."""
-    bar.update(min(amount, bar.total - bar.n))
+    bar.update(min(amount, (bar.total or 0) - bar.n))
 
 
 def setup_bar[Item](title: str, items: Iterable[Item], total: int | None = None) -> Iterable[Item]:

@@ -3,8 +3,8 @@
 import math
 from collections import Counter
 
-from ncsn_fast.compiler.operations import Attention, Conv, Export
-from ncsn_fast.compiler.plan import Plan, Torch, operation_name
+from ncsn_fast.compiler.operations import Attention, Conv
+from ncsn_fast.compiler.plan import Plan, Torch, ToTensor, operation_name
 from ncsn_fast.compiler.views import REARRANGE
 from ncsn_fast.recording.graph import Node
 from ncsn_fast.recording.shapes import aten
@@ -64,7 +64,7 @@ def listing(plan: Plan) -> str:
         for op in stage:
             name = op.name if isinstance(op, Conv) else ""
             sources = " ".join(map(str, op.sources if isinstance(op, Conv) else op.reads))
-            target = "" if isinstance(op, Export) else op.target
+            target = "" if isinstance(op, ToTensor) else op.target
             shape = "x".join(map(str, target[1:]))
             rows.append(f"{name:<36} {sources:>9} -> {target!s:<4} {shape:<12} {op}")
     buffers = len(set(plan.buffers.values()))

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ncsn_fast.compiler.operations import Conv, Export, Value
-from ncsn_fast.compiler.plan import Plan
+from ncsn_fast.compiler.operations import Conv, Value
+from ncsn_fast.compiler.plan import Plan, ToTensor
 from ncsn_fast.compiler.planner import make_plan
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.live import nominal_architecture
@@ -85,7 +85,7 @@ def _fingerprint(plan: Plan) -> list[Hashable]:
         return tuple(map(of, field)) if isinstance(field, tuple) else field  # type: ignore[no-any-return]
 
     for op in plan.operations:
-        written = op.tensor if isinstance(op, Export) else op.target
+        written = op.tensor if isinstance(op, ToTensor) else op.target
         fields = {name: of(value) for name, value in vars(op).items() if value is not written}
         if isinstance(op, Conv):
             fields["residuals"] = tuple(sorted(map(repr, map(of, op.residuals))))

@@ -28,7 +28,7 @@ def interpolate(
     noisy = Sampler(model, **options)
     steps, start = noisy.schedule.steps, noisy.schedule.start
     ends = torch.tensor([first, first + 1], device="cpu")
-    draws = lru_cache(maxsize=2)(lambda draw: noisy.normal(ends, draw))
+    draws = lru_cache(maxsize=2)(lambda draw: noisy.noises.normal(ends, draw))
 
     def turned(pair: Tensor, positions: Tensor) -> Tensor:
         angle = positions.to(pair).view(-1, *[1] * len(noisy.shape)) * (math.pi / 2 / (n - 1))

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ncsn_fast.arguments import check_flags, positive_number, refuse_options, whole_number
 from ncsn_fast.limits import MOST_EVALUATIONS, MOST_LEVELS
@@ -33,6 +35,14 @@ SIGMA_METHODS = {
 }
 
 
+class MethodOptions(NamedTuple):
+    evaluations: int | None
+    steps_per_level: int | None
+    step_size: float | None
+    denoise: bool | None
+    snr: float | None
+
+
 def make_schedule(
     model: Model | ResolvedModel,
     *,
@@ -49,52 +59,63 @@ def make_schedule(
     """The schedule that `sample` runs with these options. With none, it is the published chain."""
     check_flags(denoise=denoise)
     resolved = resolve_model(model)
-    ladder, network, settings = resolved.ladder(sigmas), resolved.score, resolved.sampling
+    ladder, options = (
+        resolved.ladder(sigmas),
+        MethodOptions(evaluations, steps_per_level, step_size, denoise, snr),
+    )
     levels = ladder.tolist()
     first = 0 if start_sigma is None else _first_level(levels, start_sigma)
-    options = {
-        "steps_per_level": steps_per_level,
-        "step_size": step_size,
-        "denoise": denoise,
-        "snr": snr,
-    }
+    methods = {*LANGEVIN_METHODS, *(SIGMA_METHODS if resolved.sees_sigma else ())}
+    method = method or _published_method(resolved)
+    if method not in methods:
+        raise ValueError(f"method is {method!r}; for this model choose from {sorted(methods)}")
 
-    if isinstance(network, SigmaNetwork):
-        method = method or ("ancestral" if settings.variance else "predictor_corrector")
-    if isinstance(network, SigmaNetwork) and method in SIGMA_METHODS:
-        others = {k: v for k, v in options.items() if k not in SIGMA_METHODS[method]}
-        refuse_options(f"this model's method {method!r}", **others)
-        given = {"steps_per_level": steps_per_level, "snr": snr}
-        settings = replace(settings, **{k: v for k, v in given.items() if v is not None})  # type: ignore[arg-type]
-        settings.check()
-        schedule = _sigma_schedule(network, settings, levels[first:], method, evaluations)
+    clip = None
+    if isinstance(resolved.score, SigmaNetwork) and method in SIGMA_METHODS:
+        steps = _sigma_steps(resolved.score, resolved.sampling, levels[first:], method, options)
+        clip = _clip(resolved.sampling) if method == "ancestral" else None
     else:
-        method = method or "langevin"
-        if method not in LANGEVIN_METHODS:
-            methods = {*LANGEVIN_METHODS, *(SIGMA_METHODS if resolved.sees_sigma else ())}
-            raise ValueError(f"method is {method!r}; for this model choose from {sorted(methods)}")
-        refuse_options(f"the method {method!r}", snr=snr)
-        own, architecture = resolved.sigmas, resolved.architecture
-        if isinstance(architecture, Architecture) and own is not None and step_size is None:
-            step_size = step_size_for_new_ladder(settings, own, ladder, architecture.conditional)
-        steps = langevin_steps(
-            settings,
-            levels[first:],
-            starts_low(levels, resolved.space.unit * math.sqrt(math.prod(resolved.shape(shape)))),
-            method=method,
-            evaluations=evaluations,
-            steps_per_level=steps_per_level,
-            step_size=step_size,
-            denoise=denoise,
-            why_unknown=resolved.origins.get("step_size"),
+        steps = _langevin_steps_from(first, resolved, ladder, shape, method, options)
+    start = prior(resolved.sampling, levels[0]) if resolved.sees_sigma else None
+    return Schedule(
+        steps, start if start_sigma is None else Start(None, levels[first]), clip, tuple(levels)
+    )
+
+
+def _published_method(resolved: ResolvedModel) -> str:
+    if not resolved.sees_sigma:
+        return "langevin"
+    return "ancestral" if resolved.sampling.variance else "predictor_corrector"
+
+
+def _langevin_steps_from(
+    first: int,
+    resolved: ResolvedModel,
+    ladder: Tensor,
+    shape: Sequence[int] | None,
+    method: str,
+    options: MethodOptions,
+) -> list[Step]:
+    """From level `first` down."""
+    refuse_options(f"the method {method!r}", snr=options.snr)
+    own, architecture, step_size = resolved.sigmas, resolved.architecture, options.step_size
+    if isinstance(architecture, Architecture) and own is not None and step_size is None:
+        step_size = step_size_for_new_ladder(
+            resolved.sampling, own, ladder, architecture.conditional
         )
-        schedule = Schedule(
-            [s._replace(level=(s.level or 0) + first) for s in steps] if first else steps
-        )
-        if resolved.sees_sigma:
-            schedule = replace(schedule, start=prior(settings, levels[0]))
-    start = schedule.start if start_sigma is None else Start(None, levels[first])
-    return replace(schedule, start=start, sigmas=tuple(levels))
+    diagonal = resolved.space.unit * math.sqrt(math.prod(resolved.shape(shape)))
+    steps = langevin_steps(
+        resolved.sampling,
+        ladder[first:].tolist(),
+        starts_low(ladder.tolist(), diagonal),
+        method=method,
+        evaluations=options.evaluations,
+        steps_per_level=options.steps_per_level,
+        step_size=step_size,
+        denoise=options.denoise,
+        why_unknown=resolved.origins.get("step_size"),
+    )
+    return [step._replace(level=(step.level or 0) + first) for step in steps] if first else steps
 
 
 def langevin_steps(
@@ -141,26 +162,29 @@ def langevin_steps(
     return short_chain(sigmas, is_low, count, time, shares_noise=method == "fast") + ending
 
 
-def _sigma_schedule(
+def _sigma_steps(
     network: SigmaNetwork,
     settings: SamplingSettings,
     sigmas: list[float],
     method: str,
-    evaluations: int | None,
-) -> Schedule:
+    options: MethodOptions,
+) -> list[Step]:
+    given = {name: value for name, value in options._asdict().items() if value is not None}
+    evaluations = given.pop("evaluations", None)
+    others = {name: value for name, value in given.items() if name not in SIGMA_METHODS[method]}
+    refuse_options(f"this model's method {method!r}", **others)
+    settings = replace(settings, **given)
+    settings.check()
     low, high = settings.data_range or (0, 1)
-    middle, half_range, start = (low + high) / 2, (high - low) / 2, prior(settings, sigmas[0])
     if method == "fast":
         count = ode.EVALUATIONS if evaluations is None else evaluations
         count = whole_number("evaluations", count, 2, MOST_LEVELS + 1)
         count = count if sigmas[0] > sigmas[-1] else 1  # at the lowest level it can only denoise
-        return Schedule(ode.solver_steps(sigmas[0], sigmas[-1], count, high - low), start)
+        return ode.solver_steps(sigmas[0], sigmas[-1], count, high - low)
     if method == "ancestral":
-        steps = ancestral(
-            _thinned(sigmas, evaluations, 1), settings.variance or "small", half_range
+        return ancestral(
+            _thinned(sigmas, evaluations, 1), settings.variance or "small", (high - low) / 2
         )
-        reach = settings.clip and settings.clip * half_range
-        return Schedule(steps, start, (middle - reach, middle + reach) if reach else None)
     if settings.snr is None:
         raise ValueError(
             "pass snr=, the corrector's signal-to-noise ratio, or use method='fast': this is none "
@@ -170,8 +194,16 @@ def _sigma_schedule(
         "steps_per_level", settings.steps_per_level or 1, 1, MOST_EVALUATIONS // len(sigmas)
     )
     sigmas = _thinned(sigmas, evaluations, corrections + 1)
-    is_continuous = network.architecture.is_continuous
-    return Schedule(predictor_corrector(sigmas, settings.snr, corrections, is_continuous), start)
+    return predictor_corrector(
+        sigmas, settings.snr, corrections, network.architecture.is_continuous
+    )
+
+
+def _clip(settings: SamplingSettings) -> tuple[float, float] | None:
+    """`settings.clip` is in DDPM's units, in which the data lies in [-1, 1]."""
+    low, high = settings.data_range or (0, 1)
+    middle, reach = (low + high) / 2, (settings.clip or 0) * (high - low) / 2
+    return (middle - reach, middle + reach) if reach else None
 
 
 def prior(settings: SamplingSettings, top: float) -> Start:
