@@ -79,8 +79,8 @@ def dps(denoiser, measured, physics, **options):
 
 
 PEERS = {
-    "DiffPIR": (diffpir, {"lambda_": (1, 2.5, 7), "zeta": (0.5, 1)}),
-    "DPS": (dps, {"weight": (30, 100, 300)}),
+    "DiffPIR": (diffpir, {"lambda_": (0.5, 1, 2.5), "zeta": (1,)}),  # less zeta only loses
+    "DPS": (dps, {"weight": (60, 150, 400)}),
 }
 
 

@@ -1,63 +1,82 @@
 """Finds images that fit the measurements and stay near some others."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ncsn_fast.sampling.measurement import Measurement
+
 MOST_ITERATIONS = 20
 TOLERANCE = 1e-2  # of the gradient's first size
-PROBE_LENGTH = 1e-2  # rms, in widths of the data's range
+PROBE_LENGTH = 1e-2  # rms, in widths of the data's range; a linear function gets a whole width
 TINY = torch.finfo(torch.float32).tiny
 
 
+class Point(NamedTuple):
+    """A row for each image."""
+
+    x: Tensor
+    misfit: Tensor
+    gradient: Tensor  # of half the loss
+
+
 def fit_near(
-    anchors: Tensor, residuals: Callable[[Tensor], Tensor], weights: Tensor, unit: float
+    anchors: Tensor, measurement: Measurement, sigma: float, unit: float, least_move: float
 ) -> Tensor:
-    """Each x that minimises |residuals(x)|^2 + weight * |x - anchor|^2, by conjugate gradients.
+    """Minimises |misfit|^2 / noise^2 + |x - anchor|^2 / sigma^2 by conjugate gradients.
 
-    The curvature along each direction comes from a finite difference, which is exact where the
-    residuals are linear in x. Elsewhere a step that does not help is undone, and the next halved.
-    Each image stops by itself, so none depends on the others.
+    The curvature along each direction comes from a finite difference, which is exact for a linear
+    measurement. For any other, a step that does not help is undone, and the next is halved. Each
+    image stops by itself, at the latest after a step whose rms is under `least_move`.
     """
+    start, variances = anchors.flatten(1), measurement.variances
+    weights = variances.repeat(len(start) // len(variances))[:, None] / sigma**2
 
-    def evaluate(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def point_at(x: Tensor) -> Point:
         with torch.enable_grad():
-            x = x.detach().requires_grad_()
-            misfit = residuals(x.view_as(anchors))
-            loss = (_dot(misfit, misfit) + weights[:, None] * _dot(x - start, x - start)) / 2
-            (gradient,) = torch.autograd.grad(loss.sum(), x)
+            leaf = x.view_as(anchors).detach().requires_grad_()
+            misfit = measurement.misfit(leaf)
+        (gradient,) = torch.autograd.grad(misfit, leaf, misfit)
         # A root or a magnitude has no finite derivative at 0.
-        return loss.detach(), misfit.detach(), gradient.nan_to_num(0, 0, 0)
+        return Point(
+            x, misfit.detach(), gradient.flatten(1).nan_to_num(0, 0, 0) + weights * (x - start)
+        )
 
-    x = start = anchors.flatten(1)
-    loss, misfit, gradient = evaluate(x)
-    direction, trust, goal = (
-        -gradient,
-        torch.ones_like(loss),
-        TOLERANCE**2 * _dot(gradient, gradient),
-    )
+    def loss(point: Point) -> Tensor:
+        return _squares(point.misfit) + weights * _squares(point.x - start)
+
+    best, length = point_at(start), unit * (1 if measurement.is_linear else PROBE_LENGTH)
+    goal, direction = TOLERANCE**2 * _squares(best.gradient), -best.gradient
+    is_open, trust = goal > 0, torch.ones_like(goal)
     for _ in range(MOST_ITERATIONS):
-        is_open = _dot(gradient, gradient) > goal
         if not is_open.any():
             break
-        probe = direction * (
-            PROBE_LENGTH * unit / direction.square().mean(1, True).sqrt().clamp(TINY)
-        )
-        change = residuals((x + probe).view_as(anchors)) - misfit
-        curvature = _dot(change, change) + weights[:, None] * _dot(probe, probe)
-        tried = x - trust * _dot(gradient, probe) / curvature.clamp(TINY) * probe
-        new_loss, new_misfit, new_gradient = evaluate(tried)
+        probe = length * direction / direction.square().mean(1, True).sqrt().clamp(TINY)
+        ahead = point_at(best.x + probe)
+        curvature = _squares(ahead.misfit - best.misfit) + weights * _squares(probe)
+        step = -trust * _dot(best.gradient, probe) / curvature.clamp(TINY)
+        if measurement.is_linear:
+            tried, helps = (
+                Point(*(a + step * (b - a) for a, b in zip(best, ahead, strict=True))),
+                is_open,
+            )
+        else:
+            tried = point_at(best.x + step * probe)
+            helps = is_open & (loss(tried) < loss(best))  # false for NaN
 
-        helps = is_open & (new_loss < loss)  # false for NaN
         # Polak and Ribiere's share of the last direction.
-        share = (_dot(new_gradient, new_gradient - gradient) / _dot(gradient, gradient)).clamp(0)
-        direction = (share * direction - new_gradient).where(helps, -gradient)
+        share = _dot(tried.gradient, tried.gradient - best.gradient) / _squares(best.gradient)
+        direction = (share.clamp(0) * direction - tried.gradient).where(helps, -best.gradient)
         trust = (2 * trust).clamp(max=1).where(helps, trust / 2)
-        x, loss = tried.where(helps, x), new_loss.where(helps, loss)
-        misfit, gradient = new_misfit.where(helps, misfit), new_gradient.where(helps, gradient)
-    return x.view_as(anchors)
+        best = Point(*(new.where(helps, old) for new, old in zip(tried, best, strict=True)))
+        is_open = is_open & (_squares(best.gradient) > goal) & ~(step.abs() * length < least_move)
+    return best.x.view_as(anchors)
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(1, keepdim=True)
+
+
+def _squares(rows: Tensor) -> Tensor:
+    return _dot(rows, rows)

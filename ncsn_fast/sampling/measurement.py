@@ -54,7 +54,7 @@ class Measurement:
         except Exception:  # it may hold a mask or a kernel for each of the N
             self.takes_rounds = False
 
-    def residuals(self, guesses: Tensor) -> Tensor:
+    def misfit(self, guesses: Tensor) -> Tensor:
         """`forward(guesses) - measured`, as real rows."""
         if self.bounds and not self.is_linear:  # such as a power, which has no value below 0
             guesses = guesses.clamp(*self.bounds)

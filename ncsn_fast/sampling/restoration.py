@@ -21,6 +21,8 @@ from ncsn_fast.sampling.measurement import Forward, Measurement, checked_measure
 from ncsn_fast.sampling.resolved_model import Model, batch_limit, resolve_model
 from ncsn_fast.sampling.sampler import check_fits_memory
 
+HIDDEN_BY_NOISE = 0.01  # times sigma: the next level's noise makes a smaller move pointless
+
 
 def restore(
     model: Model,
@@ -149,9 +151,9 @@ class RestoringChain:
         return denoised.detach() + torch.autograd.grad(denoised, x, move)[0]
 
     def _fitted(self, anchors: Tensor, sigma: float) -> Tensor:
-        variances, (low, high) = self.measurement.variances, self.data_range
-        weights = variances.repeat(len(anchors) // len(variances)) / sigma**2
-        return fit_near(anchors, self.measurement.residuals, weights, high - low)
+        (low, high), is_lowest = self.data_range, sigma == self.sigmas[-1]
+        least_move = 0 if is_lowest else HIDDEN_BY_NOISE * sigma
+        return fit_near(anchors, self.measurement, sigma, high - low, least_move)
 
     def _bounded(self, x: Tensor) -> Tensor:
         return x.clamp(*self.measurement.bounds) if self.measurement.bounds else x
