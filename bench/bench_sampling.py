@@ -1,5 +1,6 @@
 """A few steps of each workload's chain: through every interface of ours, and by every peer."""
 
+import math
 from functools import partial
 from importlib.util import find_spec
 
@@ -55,15 +56,10 @@ def case(name):
 @torch.no_grad()
 def bench_ours(case, interface, timed):
     memory, model, x = PeakMemory(), case.model, case.x
-    sigmas = model.sigmas.tolist() if hasattr(model.normalizer, "embed") else [1.0]
-    each = -(-case.steps // len(sigmas))
-    chain = {
-        "sigmas": sigmas,
-        "steps_per_level": each,
-        "step_size": STEP_SIZE,
-        "denoise": False,
-        "progress": False,
-    }
+    # The same steps at the top level as the peers take, so that the rounds compare.
+    sigmas, each = model.sigmas[:1].tolist(), case.steps
+    step = ncsn_fast.Step(sigmas[0], STEP_SIZE, math.sqrt(2 * STEP_SIZE))
+    chain = {"schedule": ncsn_fast.Schedule([step] * each), "progress": False}
     score, mask = ncsn_fast.accelerate(model), torch.rand(x.shape[2:]) < 0.5
     action = {
         "sample": partial(ncsn_fast.sample, model, case.batch, **chain),
@@ -81,7 +77,7 @@ def bench_ours(case, interface, timed):
         "inpaint": partial(ncsn_fast.inpaint, model, x, mask, **chain),
         "fp8": partial(ncsn_fast.sample, model, case.batch, precision="fp8", **chain),
     }[interface]
-    figures = case.figures(each * len(sigmas))
+    figures = case.figures(each)
     if interface == "sample":  # the first, which builds the engine
         figures |= {"memory": memory, "error": lambda _: case.error(score)}
     if interface == "fp8":

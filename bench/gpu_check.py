@@ -34,7 +34,12 @@ GPU_TESTS = " ".join(
         *("gpu_kernels/test_self_test", "gpu_kernels/test_replay", "gpu_kernels/test_fp8_kernels"),
         *("test_noise", "test_fp16_range", "test_accelerate", "test_editing", "test_chains"),
         *("test_changes", "test_units", "test_fp8", "test_unets", "test_diffusers"),
-        *("test_python_code", "test_schedules"),
+        *(
+            "test_python_code",
+            "test_schedules",
+            "test_gradients",
+            "gpu_kernels/test_gradient_kernels",
+        ),
     )
 )
 SMALL_CASES = "tests/gpu_kernels/test_kernels.py -k 'every_candidate and 64-17-19 and 128x256'"
@@ -80,6 +85,7 @@ GROUPS = [
     {"interfaces": f"{BENCH} {OURS_AND_PEERS} --results {{out}}/interfaces.json"},
     {"workloads": f"{BENCH} --workloads all {OURS_AND_OFFICIAL} --results {{out}}/workloads.json"},
     {"unets": f"{BENCH} -k bench_unet --results {{out}}/unets.json"},
+    {"gradients": f"{BENCH} -k bench_gradient --results {{out}}/gradients.json"},
     {"training": f"{BENCH} -k training --results {{out}}/training.json"},
     {
         "workloads-compiled": f"{BENCH} --workloads all {OURS_AND_PEERS} "

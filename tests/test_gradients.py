@@ -1,12 +1,14 @@
 """Backward passes through `accelerate`, against autograd in float64."""
 
 import copy
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ncsn_fast
 from ncsn_fast import FallbackWarning
@@ -187,3 +189,24 @@ def test_inside_a_users_cuda_graph():
     x.uniform_()
     graph.replay()
     assert error(found, in_float64(module, x, labels, upstream)) < 3e-3
+
+
+def test_a_call_on_other_weights_between_the_two_passes():
+    module, (x, labels) = small_network(), arguments()
+    score, upstream = ncsn_fast.accelerate(module, precision="fp32"), torch.randn_like(x)
+    y = score(x.requires_grad_(), labels)
+    module.b.weight.data.neg_()
+    with torch.no_grad():
+        score(x, labels)
+    module.b.weight.data.neg_()
+    assert (
+        error(torch.autograd.grad(y, x, upstream)[0], in_float64(module, x, labels, upstream))
+        < 1e-4
+    )
+
+
+def test_inside_a_checkpoint():
+    module, (x, labels) = small_network(), arguments()
+    score, upstream = ncsn_fast.accelerate(module, precision="fp32"), torch.randn_like(x)
+    found = in_x(partial(checkpoint, score, use_reentrant=False), x, labels, upstream)
+    assert error(found, in_float64(module, x, labels, upstream)) < 1e-4

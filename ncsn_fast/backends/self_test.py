@@ -13,6 +13,7 @@ from torch import Tensor
 from ncsn_fast.backends.interface import Backend, ChainState, Row
 from ncsn_fast.backends.portable import TorchBackend
 from ncsn_fast.backends.program import Action, Program
+from ncsn_fast.compiler.operations import Conv
 from ncsn_fast.compiler.plan import Plan
 from ncsn_fast.compiler.summary import unfused_flops
 from ncsn_fast.recording.graph import Node, Weight
@@ -21,6 +22,8 @@ from ncsn_fast.recording.graph import Node, Weight
 SMALL_ERROR = {"fp32": 1e-4, "fp16": 5e-3, "fp8": 5e-3}
 ROUNDING_FACTOR = 3  # how many times torch's own error in the same precision is still rounding
 ROUNDING_DRAWS = 8
+# A value that rounds across the kink of a ReLU or a max pool can move a gradient this far.
+KINK_ERROR = 5e-2
 JITTER = 2e-6  # of the input's deviation; it is added so that each draw rounds differently
 UPDATE_TOLERANCE = 1e-3  # absolute, where each term of the update is of about unit size
 STATE_ROUNDING = 1e-6  # relative, for data whose values are far above 1
@@ -87,7 +90,7 @@ def _check_step(built: Captured, backend: Backend, plan: Plan) -> bool:
         _fill_update(state, float(inputs[1][0]), drift=1 / size, generator=generator)
 
     found = _evaluate(program, built.replay, inputs, plan.images)
-    error = _worst_error(found, exact)
+    error = _worst_error(found, exact, plan)
     is_half = any(node.dtype.itemsize == 2 for node in plan.tensors)
     small = SMALL_ERROR["fp16" if is_half else backend.precision]
     if not error <= small:  # true for NaN
@@ -95,7 +98,7 @@ def _check_step(built: Captured, backend: Backend, plan: Plan) -> bool:
         for _ in range(ROUNDING_DRAWS):
             jittered = [_jittered(x, generator) for x in inputs]
             result = _evaluate(rounded, rounded.run, jittered, plan.images)
-            if not math.isfinite(rounding := _worst_error(result, exact)):
+            if not math.isfinite(rounding := _worst_error(result, exact, plan)):
                 return False
             if error <= small + ROUNDING_FACTOR * rounding:
                 break
@@ -158,8 +161,11 @@ def _side_by_side(outputs: list[Tensor], images: int) -> Tensor:
     return torch.cat([y.reshape(rows, -1).float() for y in real], 1)
 
 
-def _worst_error(found: list[Tensor], expected: list[Tensor]) -> float:
-    return torch.cat(list(map(image_errors, found, expected))).max().item()
+def _worst_error(found: list[Tensor], expected: list[Tensor], plan: Plan) -> float:
+    """Of any image in either pass, less what a kink could explain."""
+    forward, *backward = map(image_errors, found, expected)
+    allowance = KINK_ERROR * any(op.has_kink for op in plan.operations if isinstance(op, Conv))
+    return torch.cat([forward, *(errors - allowance for errors in backward)]).max().item()
 
 
 def _fill_update(state: ChainState, label: float, drift: float, generator: torch.Generator) -> None:

@@ -129,6 +129,10 @@ class Conv:
         return bool(self.norm or self.before or self.pool)
 
     @property
+    def has_kink(self) -> bool:
+        return self.pool == "max" or not {self.before, self.after}.isdisjoint({"relu", "lrelu"})
+
+    @property
     def has_instance_norm(self) -> bool:
         """Whether its norm is of one source, channel by channel, with InstanceNorm++'s epsilon."""
         wanted = self.sources[0].channels, INSTANCE_EPSILON

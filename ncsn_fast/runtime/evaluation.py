@@ -31,6 +31,7 @@ class ForwardPass:
     """One run of a plan that a backward pass may follow."""
 
     precision = "fp32"
+    generation = 0  # of the packed weights
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -67,7 +68,7 @@ def run_plan(
         x = max(inputs, key=lambda tensor: (tensor.ndim, tensor.numel()))
         results, precision = compiled.policy.run(x, origin_of(plan), attempt, Results.are_finite)
         compiled.count_fallback(precision, plan.images)
-        forward_pass.precision = precision
+        forward_pass.precision, forward_pass.generation = precision, compiled.generation
         return results.outputs
 
 
@@ -79,11 +80,15 @@ def run_backward(
     forward_pass: ForwardPass,
 ) -> list[Tensor]:
     """The gradients, in a wider precision than the forward pass's if that cannot hold them."""
-    *narrow, widest = precisions_from(forward_pass.precision)
-    run = partial(_run, compiled, plan, inputs, forward_pass, upstream)
+    *narrow, widest = precisions_from(used := forward_pass.precision)
     with running_on(compiled.choice):
         if is_capturing(compiled.choice.device):
-            return run(forward_pass.precision).outputs
+            return _run(compiled, plan, inputs, forward_pass, upstream, used).outputs
+        if compiled.generation != forward_pass.generation:
+            # A call between the two passes has packed other weights, such as an average's.
+            compiled.refresh()
+            forward_pass = ForwardPass()
+        run = partial(_run, compiled, plan, inputs, forward_pass, upstream)
         for precision in narrow:
             results = run(precision)
             if read(results.are_finite()) == [True]:
@@ -92,7 +97,7 @@ def run_backward(
                 break  # no precision would mend that
         else:
             results = run(precision := widest)
-        if precision != forward_pass.precision:
+        if precision != used:
             compiled.count_fallback(precision, plan.images)
         return results.outputs
 

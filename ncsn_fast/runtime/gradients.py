@@ -1,6 +1,6 @@
 """A compiled call as a node of autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,34 +80,43 @@ class WithGradients(torch.autograd.Function):
         values = dict(zip(call.leaves, ctx.saved_tensors, strict=True))
         receivers = zip(call.leaves, ctx.next_functions, strict=True)
         asked = {leaf for leaf, (receiver, _) in receivers if receiver and _is_asked_for(receiver)}
-        # One plan serves all subsets of the inputs, and one all subsets of the weights.
-        with_weights = any(leaf.is_constant for leaf in asked)
-        trained = {leaf for leaf, value in values.items() if value.requires_grad}
-        leaves = {leaf for leaf in trained if with_weights or not leaf.is_constant}
-        request = call.request([gradient is not None for gradient in upstream], leaves)
-        given = [gradient for gradient in upstream if gradient is not None]
-        if not asked or not given:
-            return (None,) * (1 + len(values))
-
-        create_graph = torch.is_grad_enabled()
-        fused = None if create_graph else call.fused(request)
-        call.found.last_request = request if fused else None
-        found: dict[Node, Tensor | None] = {}
-        if fused:
-            inputs = [values[node] for node in call.graph.inputs]
-            gradients = run_backward(call.compiled, fused.plan, inputs, given, ctx.forward_pass)
-            remaining = dict(zip(fused.targets, gradients, strict=True))
-            found = {node: remaining.pop(node) for node in fused.targets if not node.is_constant}
-            values = {node: value for node, value in values.items() if node.is_constant}
-        else:
-            pairs = zip(call.graph.outputs, upstream, strict=True)
-            remaining = {node: gradient for node, gradient in pairs if gradient is not None}
-        if remaining:
-            found |= _by_pytorch(remaining, values, asked, call.graph.device, create_graph)
+        found = _gradients(call, values, asked, upstream, ctx.forward_pass)
         return None, *(
-            None if (gradient := found.get(leaf)) is None else gradient.to(tensor.device)
-            for leaf, tensor in zip(call.leaves, ctx.saved_tensors, strict=True)
+            None if (gradient := found.get(leaf)) is None else gradient.to(value.device)
+            for leaf, value in values.items()
         )
+
+
+def _gradients(
+    call: DifferentiableCall,
+    values: dict[Node, Tensor],
+    asked: set[Node],
+    upstream: Sequence[Tensor | None],
+    forward_pass: ForwardPass,
+) -> Mapping[Node, Tensor | None]:
+    """On the fused kernels if they can find them, and else by running the graph in PyTorch."""
+    pairs = zip(call.graph.outputs, upstream, strict=True)
+    given = {output: gradient for output, gradient in pairs if gradient is not None}
+    if not asked or not given:
+        return {}
+    # One plan serves all subsets of the inputs, and one all subsets of the weights.
+    with_weights = any(leaf.is_constant for leaf in asked)
+    trained = {leaf for leaf, value in values.items() if value.requires_grad}
+    leaves = {leaf for leaf in trained if with_weights or not leaf.is_constant}
+    request = call.request([output in given for output in call.graph.outputs], leaves)
+    create_graph, device = torch.is_grad_enabled(), call.graph.device
+    fused = None if create_graph else call.fused(request)
+    call.found.last_request = request if fused else None
+    if fused is None:
+        return _by_pytorch(given, values, asked, device, create_graph)
+
+    inputs = [values[node] for node in call.graph.inputs]
+    results = run_backward(call.compiled, fused.plan, inputs, list(given.values()), forward_pass)
+    found = dict(zip(fused.targets, results, strict=True))
+    if of_constants := {node: found.pop(node) for node in fused.targets if node.is_constant}:
+        weights = {leaf: value for leaf, value in values.items() if leaf.is_constant}
+        return found | _by_pytorch(of_constants, weights, asked, device, create_graph=False)
+    return found
 
 
 def _by_pytorch(

@@ -16,7 +16,7 @@ from ncsn_fast.checkpoint.load import load
 from ncsn_fast.checkpoint.save import describe_exactly, describe_module
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.live import nominal_architecture, unwrap
-from ncsn_fast.models.model import Score
+from ncsn_fast.models.model import Score, convolutions
 from ncsn_fast.models.settings import Ladder, SamplingSettings, as_ladder, as_shape
 from ncsn_fast.models.sigma_network import SigmaArchitecture, SigmaNetwork, check_in_range
 from ncsn_fast.runtime.accelerated import Accelerated, accelerate
@@ -80,10 +80,7 @@ class ResolvedModel:
 
     def accelerated(self, precision: str | None, backend: str | None, frozen: bool) -> Score:
         """A function, or a module with no convolution, is returned as it is."""
-        module = self.score
-        if not isinstance(module, nn.Module) or not any(
-            isinstance(m, nn.Conv2d) for m in module.modules()
-        ):
+        if not isinstance(module := self.score, nn.Module) or not convolutions(module):
             return module
         precision, backend = precision or self.precision, backend or self.backend
         return accelerate(module, precision=precision, backend=backend, frozen=frozen)
@@ -133,6 +130,6 @@ def resolve_model(model: Model | ResolvedModel) -> ResolvedModel:
         known.sigmas,
         known.sampling,
         known.origins,
-        device=None if weight is None or weight.is_cpu else device,
+        device=None if weight is None or (weight.is_cpu and convolutions(module)) else device,
         **asked,
     )

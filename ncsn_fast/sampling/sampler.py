@@ -15,6 +15,7 @@ from ncsn_fast.backends import philox
 from ncsn_fast.backends.choice import choose
 from ncsn_fast.data.arrays import channels_as_complex, complex_as_channels
 from ncsn_fast.models.architecture import Architecture
+from ncsn_fast.models.model import convolutions
 from ncsn_fast.models.settings import Ladder
 from ncsn_fast.models.sigma_network import check_in_range
 from ncsn_fast.progress import images_bar, showing_setup
@@ -135,7 +136,7 @@ class Sampler:
             label = ladder[-1].item() if self.resolved.sees_sigma else len(ladder) - 1
             self.steppers = FusedSteppers(score, plan, self.choice, label)
             return
-        if score.refusal and any(isinstance(layer, nn.Conv2d) for layer in module.modules()):
+        if score.refusal and convolutions(module):
             known_module(module).warn_of_plain_pytorch(score.refusal)
         weight = next(module.parameters(), None)
         if weight is not None and weight.device != self.choice.device:
