@@ -7,6 +7,8 @@ from dataclasses import replace
 # Workers share the cores, so threads must not spin while they wait.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The Hub's client raises OverflowError for a timeout of over 24 days, which some people set.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 10)), 86400))
 
 import pytest
 import torch

@@ -111,9 +111,11 @@ def test_under_address_sanitizer(tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0:protect_shadow_gap=0",
         "PYTHONPATH": f"{tmp_path}:{ROOT}",
     }
+    backward = "tests/test_random_networks.py::test_any_networks_gradients_are_as_in_float64"
+    chosen = [__file__, "tests/test_gradients.py", *(f"{backward}[{seed}]" for seed in range(12))]
     script = (
         "import sys, pytest; from ncsn_kernels import _cpu;"
         f"assert _cpu.__file__.startswith({str(tmp_path)!r});"
-        f"sys.exit(pytest.main([{__file__!r}, '-qxs', '-k', 'any_ or take_groups']))"
+        f"sys.exit(pytest.main([*{chosen!r}, '-qxs', '-k', 'any_ or take_groups or kinks']))"
     )
     assert "passed" in run(sys.executable, "-c", script, env=sanitized).stdout
