@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import zlib
 from dataclasses import replace
 from pathlib import Path
@@ -18,9 +19,11 @@ DATA = Path(__file__).parent / "data"
 SCORES = sorted(path.stem for path in (DATA / "scores").glob("*.npz"))
 CHAINS = sorted(path.stem for path in (DATA / "chains").glob("*.npz"))
 TRAINED = ["ncsn_fashion", "ncsnv2_fashion"]
-# As parameters of a test, with the full-size networks marked as slow.
+# As parameters of a test, with the larger networks marked as slow.
 REFERENCES = [
-    pytest.param(name, marks=[pytest.mark.slow] * name.endswith(("cifar", "mnist")))
+    pytest.param(
+        name, marks=[pytest.mark.slow] * bool(re.search("cifar|mnist|deeper|fashion|logit", name))
+    )
     for name in SCORES + TRAINED
 ]
 

@@ -42,6 +42,11 @@ def quick_then_slow(values, quick):
     return [pytest.param(v, marks=[pytest.mark.slow] * (k >= quick)) for k, v in enumerate(values)]
 
 
+def exhaustive_but(kept, values):
+    """As parameters of a slow test, of which CI runs only those `kept`."""
+    return [pytest.param(v, marks=[pytest.mark.exhaustive] * (v not in kept)) for v in values]
+
+
 def tiny(channels=1, side=8, width=4, levels=3, conditional=False, top=2.0, **traits):
     """A network with synthetic weights and a chain of seven steps."""
     if conditional:

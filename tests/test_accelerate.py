@@ -239,6 +239,7 @@ def test_torch_func():
     assert error(found, expected) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_the_cache_is_bounded():
     module = official()
     score = ncsn_fast.accelerate(module)

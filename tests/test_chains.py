@@ -45,5 +45,6 @@ def test_cpu(name, isa, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_triton_in_fp16(name):
     assert chain_error(name, images=1, backend="triton", precision="fp16") < 5e-3

@@ -134,6 +134,7 @@ def test_inpaint(shell):
     assert shell(line).startswith("0 new")
 
 
+@pytest.mark.slow
 def test_info_convert_and_bench(shell):
     folder = DATA / "checkpoints/ncsnv2_ema"
     printed = shell(f"info {folder} --device cpu")

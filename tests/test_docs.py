@@ -14,10 +14,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name != "README.md"))
+        pytest.param(page, id=page.name)
         for page in PAGES
         if blocks(page, "python") + blocks(page, "sh")
     ],

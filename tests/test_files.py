@@ -327,6 +327,7 @@ def test_half_precision_files_keep_their_settings(tmp_path, run, dtype):
         ({"depth": "deepest"}, "ncsnv2_no_ema/cifar10.yml", "FFHQ"),
     ],
 )
+@pytest.mark.slow
 def test_the_exported_config_has_all_that_its_runner_reads(
     tmp_path, traits, golden_config, dataset
 ):

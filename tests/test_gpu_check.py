@@ -68,7 +68,11 @@ def test_its_stages_name_files_that_exist():
     [
         ("ours --n 1", ["s", STEP_UNIT, headline.ERROR_UNIT]),
         ("peer official --seconds 0", [STEP_UNIT, headline.ERROR_UNIT]),
-        ("peer compile-fp32 --seconds 0", [STEP_UNIT, headline.ERROR_UNIT]),
+        pytest.param(
+            "peer compile-fp32 --seconds 0",
+            [STEP_UNIT, headline.ERROR_UNIT],
+            marks=pytest.mark.exhaustive,
+        ),
         ("convolutions --seconds 0.01", ["us", "TFLOP/s"] * 2),
     ],
 )

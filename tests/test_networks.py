@@ -9,7 +9,7 @@ from ncsn_fast.compiler.operations import Export
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.model import ScoreNetwork
 from tests.goldens import REFERENCES, error, reference
-from tests.helpers import plan_of, random_case
+from tests.helpers import plan_of, quick_then_slow, random_case
 
 
 @pytest.mark.parametrize("name", REFERENCES)
@@ -36,6 +36,7 @@ def test_module_plan_and_baseline_match_the_official_code(name):
         (Architecture(3, 128, "deepest"), 256, 113, 25, 839.0),
     ],
 )
+@pytest.mark.slow
 def test_plans_of_the_published_networks(architecture, side, convolutions, norms, gigaflops):
     plan = plan_of(architecture, 2, side, side)
     assert len(plan.convs) == convolutions
@@ -60,7 +61,7 @@ def test_a_plan_is_strict():
             replace(plan, stages=(operations,))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", quick_then_slow(range(8), 3))
 @torch.no_grad()
 def test_the_plan_computes_any_network(seed):
     model, x, labels = random_case(seed)

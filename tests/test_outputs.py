@@ -53,6 +53,7 @@ def test_a_smaller_n_spares_an_interrupted_jobs_images(shell, interrupted):
 
 
 @pytest.mark.parametrize("small", [1, 4])
+@pytest.mark.slow
 def test_a_smaller_n_beside_a_running_job(shell, monkeypatch, small):
     def draw_with_a_visitor(self, missing, progress, draw=Job._draw):
         draw(self, missing[:4], progress)
@@ -114,6 +115,7 @@ def test_a_damaged_record_is_named(shell, text):
 
 
 @pytest.mark.parametrize("preview", ["--grid mine.png", "--gif mine.gif"])
+@pytest.mark.slow
 def test_a_preview_replaces_only_its_own_earlier_version(shell, preview):
     path = Path(preview.split()[1])
     path.write_bytes(b"a figure")

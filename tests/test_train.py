@@ -102,6 +102,7 @@ def test_the_scale_suits_the_values(tmp_path, seen, data, data_range):
     assert model.sigmas[-1] == pytest.approx((high - low) / 100)
 
 
+@pytest.mark.slow
 def test_fine_tuning_reads_data_in_the_models_units_or_refuses_it(tmp_path, seen):
     model, options = tiny(), {"steps": 1, "batch_size": 4, "report_every": 0, "device": "cpu"}
     model.sampling = replace(model.sampling, data_range=(0.0, 255.0))
@@ -132,6 +133,7 @@ def test_running_out_of_memory_names_the_batch_size_and_holds_no_folder(tmp_path
     assert state(tmp_path)[1] == 1
 
 
+@pytest.mark.slow
 def test_without_a_terminal_it_logs_its_steps_and_its_resuming(tmp_path, capsys):
     for steps, progress in ((2, None), (3, None), (4, False)):
         ncsn_fast.train(BARS, tmp_path, steps=steps, progress=progress, **SMALL)
@@ -235,6 +237,7 @@ def test_a_bad_loss_keeps_the_last_good_state(tmp_path, monkeypatch):
     assert all(tensor.isfinite().all() for tensor in tensors.values())
 
 
+@pytest.mark.slow
 def test_a_report_that_kills_the_process_is_given_up(tmp_path, monkeypatch):
     def killed(*arguments):
         raise SystemExit

@@ -50,7 +50,7 @@ def test_the_gpu_kernels_map_the_range(low, high):
 
 @pytest.mark.parametrize(("low", "high"), RANGES)
 @pytest.mark.parametrize("conditional", [False, True])
-@pytest.mark.parametrize("method", ["langevin", "fast"])
+@pytest.mark.parametrize("method", ["fast", pytest.param("langevin", marks=pytest.mark.slow)])
 def test_the_chain_and_its_callback(low, high, conditional, method):
     def draw(model):
         seen = []

@@ -61,7 +61,11 @@ def test_a_random_form_compiles_well(seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "precision"), [("cifar10", "fp16"), ("cifar10", "fp8"), ("ddpm-cifar10", "fp16")]
+    ("name", "precision"),
+    [
+        *(pytest.param("cifar10", p, marks=pytest.mark.exhaustive) for p in ("fp16", "fp8")),
+        ("ddpm-cifar10", "fp16"),
+    ],
 )
 @torch.no_grad()
 def test_a_networks_forms_compile_well(name, precision):

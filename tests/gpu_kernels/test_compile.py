@@ -6,11 +6,11 @@ from bench.workloads import UNETS
 from ncsn_fast.compiler.summary import unfused_flops
 from tests.gpu_kernels.check_workloads import ALL_WORKLOADS, likeliest_launches
 from tests.gpu_kernels.offline import CARDS
-from tests.helpers import run
+from tests.helpers import exhaustive_but, run
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize("capability", exhaustive_but([90], CARDS))
 def test_machine_code(capability):
     module = "tests.gpu_kernels.check_machine_code"
     assert (
@@ -47,6 +47,7 @@ def test_every_workload_plans_onto_our_kernels(name):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_u_nets_and_the_odd_workloads_compile():
     """`test_machine_code` compiles the CIFAR-10 networks, which the other workloads are like."""
     module, names = "tests.gpu_kernels.check_workloads", [*UNETS, "bundled", "lidar"]

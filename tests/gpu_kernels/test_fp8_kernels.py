@@ -72,7 +72,7 @@ def fp8_layers(channels, activation="elu"):
 
 @pytest.mark.usefixtures("guard_bands")
 @pytest.mark.parametrize("candidate", CANDIDATES, ids=str)
-@pytest.mark.parametrize("channels", [40, pytest.param(128, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("channels", [40, pytest.param(128, marks=pytest.mark.exhaustive)])
 @pytest.mark.slow
 def test_it_is_as_the_torch_back_end_defines_it(candidate, channels, monkeypatch):
     force(monkeypatch, candidate)

@@ -27,13 +27,15 @@ from tests.gpu_kernels.rig import (
 from tests.helpers import GPU_OR_CPU as DEVICE
 from tests.helpers import quick_then_slow, tiny
 
+EXHAUSTIVE = [pytest.mark.slow, pytest.mark.exhaustive]
+SMALL = "ncsn_small", "ncsnv2_small"
 WIDE = "ncsn_cifar", "ncsnv2_cifar", "ncsn_mnist"  # the interpreter takes minutes for each
 
 
-@pytest.mark.parametrize("candidate", quick_then_slow(CANDIDATES, 4), ids=str)
+@pytest.mark.parametrize("candidate", quick_then_slow(CANDIDATES, 1), ids=str)
 @pytest.mark.parametrize(
     ("seed", "channels", "height", "width"),
-    [pytest.param(0, 64, 17, 19, marks=pytest.mark.slow), (1, 24, 9, 5)],
+    [pytest.param(0, 64, 17, 19, marks=EXHAUSTIVE), (1, 24, 9, 5)],
 )
 def test_every_candidate(candidate, seed, channels, height, width, guard_bands, monkeypatch):
     force(monkeypatch, candidate)
@@ -45,7 +47,8 @@ def test_every_candidate(candidate, seed, channels, height, width, guard_bands, 
     [
         (candidates.SMALL, 16, 8, (6, 10)),
         (candidates.CUDNN, 16, 16, (4, 6)),
-        *(pytest.param(c, 64, 48, (18, 20), marks=pytest.mark.slow) for c in CANDIDATES),
+        *(pytest.param(c, 64, 48, (18, 20), marks=EXHAUSTIVE) for c in CANDIDATES[:-1]),
+        pytest.param(CANDIDATES[-1], 64, 48, (18, 20), marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -85,7 +88,11 @@ def test_random_shapes_in_fp32(seed, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.gpu] * (n in WIDE)) for n in SCORES + TRAINED]
+    "name",
+    [
+        pytest.param(n, marks=[pytest.mark.gpu] * (n in WIDE) + EXHAUSTIVE * (n not in SMALL))
+        for n in SCORES + TRAINED
+    ],
 )
 @torch.no_grad()
 def test_goldens_in_fp16(name):

@@ -5,7 +5,19 @@ import sys
 import pytest
 import torch
 
-from tests.helpers import run
+from tests.helpers import exhaustive_but, run
+
+IN_CI = ["gpu_scenarios", "on_a_gpu", "gradients", "accelerate", "gpu_check", "noise"]
+OTHERS = [
+    "schedules",
+    "changes",
+    "editing",
+    "fp8",
+    "fp16_range",
+    "unets",
+    "diffusers",
+    "python_code",
+]
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="they run on the GPU itself")
 
@@ -16,25 +28,7 @@ def passes_on_the_stand_in(*arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [
-        "gpu_scenarios",
-        "on_a_gpu",
-        "schedules",
-        "accelerate",
-        "changes",
-        "editing",
-        "fp8",
-        "fp16_range",
-        "noise",
-        "gpu_check",
-        "gradients",
-        "unets",
-        "diffusers",
-        "python_code",
-    ],
-)
+@pytest.mark.parametrize("name", exhaustive_but(IN_CI, IN_CI + OTHERS))
 def test_what_the_gpu_check_will_run(name):
     too_large = "full_chunk or large_inputs"
     chosen = "-k", f"not ({too_large} or on_a_cpu)", "-m", "not slow"
