@@ -90,9 +90,8 @@ def test_in_fp16_each_images_gradient_may_have_any_scale():
 @pytest.mark.parametrize("gain", [1e-7, 1e5])
 def test_a_jacobian_outside_fp16s_range_is_taken_in_fp32(gain):
     module, (x, labels) = small_network(), arguments()
-    with torch.no_grad():
-        module.a.weight *= gain
-    x, upstream = x / max(1, gain), torch.randn_like(x)
+    module.c.weight.data *= gain
+    upstream = torch.randn_like(x)
     with pytest.warns(FallbackWarning, match="in fp32"):
         found = in_x(ncsn_fast.accelerate(module, **IN_FP16), x, labels, upstream)
     assert error(found, in_float64(module, x, labels, upstream)) < 1e-3

@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from ncsn_fast import FallbackWarning
 from ncsn_fast.backends.choice import Choice
@@ -165,7 +166,8 @@ class CompiledModule:
                 else make(backend)
             )
 
-        with self._lock:
+        # A warm-up may run autograd, whose tensors a caller's checkpoint must not count as its own.
+        with self._lock, saved_tensors_hooks(Tensor.detach, Tensor.detach):
             self._backend(work.precision).check_plan(work.plan)
             self.follow(work.plan)
             self.refresh()  # so that what is packed now, and what was before, are of one time
