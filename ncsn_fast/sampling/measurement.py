@@ -30,16 +30,10 @@ class Measurement:
         takes_complex: bool,
         bounds: tuple[float, float] | None,
     ) -> None:
-        self.measured, self.forward, self.takes_complex = (
-            measured,
-            _without_noise(forward),
-            takes_complex,
-        )
-        self.bounds = bounds
-        # A complex standard normal has half of its variance in each part.
-        self.variances = _noise_of(forward, noise, measured) ** 2 / (
-            2 if measured.is_complex() else 1
-        )
+        self.measured, self.forward = measured, _without_noise(forward)
+        self.takes_complex, self.bounds = takes_complex, bounds
+        parts = 2 if measured.is_complex() else 1  # which share a complex normal's variance
+        self.variances = _noise_of(forward, noise, measured) ** 2 / parts
         first, second = examples
         self._check(first)
         at_first, at_second = self._call(first), self._call(second)

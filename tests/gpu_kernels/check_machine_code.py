@@ -83,6 +83,14 @@ def check_main_loop(code, card, candidate, hot, precision, is_1x1):
         assert not re.search(r"DEPBAR.LE (gsb0|SB0), 0x0", loop), "a full wait in the main loop"
 
 
+def compile_backward_kernels(card):
+    """Its convolutions and filters are the forward pass's."""
+    for module in every_operation(2, 128), unet_operations(128, 256):
+        binding = meta_binding(gradient_plan(module.plan((250, 3, 32, 32), "cpu")))
+        launches = all_launches(binding, card, lambda *_: SMALL)
+        run_all([launch for launch in launches if "_gradient" in str(launch.func.__module__)])
+
+
 def check(card):
     with compiling_for(card) as kernels:
         for network, shape, precision, names in LAYERS:
@@ -103,18 +111,7 @@ def check(card):
         for network in (UNET, CIFAR, Architecture(3, 128)):
             binding = meta_binding(plan_for(network, (250, 32, 32)))
             run_all(all_launches(binding, card, lambda b, _: CUDNN if b.suits_cudnn else SMALL))
-        for module in (every_operation(0, 128), unet_operations(128, 256)):
-            backward = meta_binding(gradient_plan(module.plan((250, 3, 32, 32), "cpu"))).launches(
-                card, lambda *_: SMALL
-            )
-            run_all(
-                [
-                    launch
-                    for stage in backward
-                    for launch in stage
-                    if "_gradient" in launch.func.__module__
-                ]
-            )
+        compile_backward_kernels(card)
         bound, output = (
             bound_layer(binding, "begin_conv"),
             torch.empty(250, 3, 32, 32, device="meta"),
