@@ -252,6 +252,7 @@ def test_a_report_that_kills_the_process_is_given_up(tmp_path, monkeypatch):
     assert not list(tmp_path.glob(".report*"))
 
 
+@pytest.mark.slow
 def test_fine_tuning(tmp_path):
     source = DATA / "checkpoints/ncsn_2019"
     options = {"batch_size": 4, "steps": 2, "learning_rate": 1e-4, "report_every": 0}

@@ -100,6 +100,7 @@ def test_from_fp8_to_fp8_on_operands_that_torch_rounded(name):
 
 @pytest.mark.parametrize("key", ["a.bias", "c.bias", "d_norm.embed.weight", "e_norm.embed.weight"])
 @pytest.mark.parametrize("channels", [16, 128])  # Hopper has other instructions for wide layers
+@pytest.mark.slow
 def test_a_value_past_the_range_reaches_the_output(key, channels):
     module, x = fp8_layers(channels, "relu"), torch.rand(1, 3, 10, 14)
     module.get_parameter(key).data[..., -1] = 2 * LARGEST
