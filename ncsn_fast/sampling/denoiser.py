@@ -7,6 +7,7 @@ from ncsn_fast.models.sigma_network import check_in_range, position_among
 from ncsn_fast.runtime.accelerated import Accelerated
 from ncsn_fast.sampling.official_loop import as_score
 from ncsn_fast.sampling.resolved_model import Model, ResolvedModel, resolve_model
+from ncsn_fast.sampling.schedule import nearest_levels
 
 ON_A_LEVEL = 1e-3  # of the distance between two levels
 
@@ -60,8 +61,7 @@ class Denoiser(nn.Module):
         """`count` of the noise levels in the data's units, from the top, evenly in log(sigma)."""
         logs = self.ladder.double().log().cpu()
         wanted = torch.linspace(logs[0], logs[-1], count, dtype=torch.float64, device="cpu")
-        nearest = torch.bucketize(-wanted, -(logs[1:] + logs[:-1]) / 2)
-        return (logs[nearest].exp() / self.stretch).tolist()
+        return (logs[nearest_levels(wanted, logs)].exp() / self.stretch).tolist()
 
     def _noise(self, x: Tensor, sigma: Tensor) -> Tensor:
         """The network's estimate of the standard normal noise in x."""

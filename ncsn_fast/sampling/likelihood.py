@@ -23,12 +23,8 @@ from ncsn_fast.sampling.methods import prior
 from ncsn_fast.sampling.resolved_model import Model, ResolvedModel, batch_limit, resolve_model
 
 GREY_LEVELS = 255  # the steps from black to white
-RUNGE_KUTTA = (
-    (0, 1 / 6),
-    (1 / 2, 1 / 3),
-    (1 / 2, 1 / 3),
-    (1, 1 / 6),
-)  # each stage's place and weight
+# Each stage's place within a step, and its weight.
+RUNGE_KUTTA = (0, 1 / 6), (1 / 2, 1 / 3), (1 / 2, 1 / 3), (1, 1 / 6)
 
 
 def log_likelihood(

@@ -124,7 +124,7 @@ class RestoringChain:
     data_range: tuple[float, float]
     noises: philox.ImageNoise
 
-    def run(self, indices: Tensor, advance: Callable[[float], None]) -> Tensor:
+    def run(self, indices: Tensor, on_progress: Callable[[float], None]) -> Tensor:
         """The reconstructions with these numbers, which are whole rounds of the measurements."""
         estimate = torch.tensor(sum(self.data_range) / 2)
         for step, sigma in enumerate(self.sigmas, 1):
@@ -133,7 +133,7 @@ class RestoringChain:
                 estimate = self._fitted(self._bounded(self.denoise(x, sigma)), sigma)
             else:
                 estimate = self._guided(x, sigma)
-            advance(len(x) / len(self.sigmas))
+            on_progress(len(x) / len(self.sigmas))
         if not estimate.isfinite().all():
             raise FloatingPointError("the reconstruction diverged")
         return self._bounded(estimate)

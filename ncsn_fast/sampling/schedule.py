@@ -90,7 +90,7 @@ class Schedule:
     def levels(self, ladder: Tensor, must_match: bool) -> Tensor:
         """Each step's index in the ladder: that of the nearest sigma."""
         sigmas, logs = self._column("sigma").log(), ladder.double().log()
-        nearest = torch.bucketize(-sigmas, -(logs[1:] + logs[:-1]) / 2)
+        nearest = nearest_levels(sigmas, logs)
         own = nearest.new_tensor([step.level or 0 for step in self.steps]).clamp(0, len(logs) - 1)
         # A step's own level only tells apart levels of the same sigma.
         levels = own.where((logs[own] - logs[nearest]).abs() < 1e-9, nearest)
@@ -126,6 +126,11 @@ class Schedule:
     def _column(self, name: str) -> Tensor:
         values = [getattr(step, name) for step in self.steps]
         return torch.tensor(values, dtype=torch.float64, device="cpu")
+
+
+def nearest_levels(log_sigmas: Tensor, log_ladder: Tensor) -> Tensor:
+    """For each log(sigma), the index of the nearest noise level. The ladder descends."""
+    return torch.bucketize(-log_sigmas, -(log_ladder[1:] + log_ladder[:-1]) / 2)
 
 
 def _checked(step: Step) -> Step:
