@@ -52,8 +52,7 @@ def test_the_cuda_back_end(monkeypatch):
     assert error(on_cuda(tiny()), expected) < 5e-3
     with pytest.raises(ValueError, match="in fp16 or fp8"):
         on_cuda(tiny(), precision="fp32")
-    affine = binding.affine
-    monkeypatch.setattr(binding, "affine", lambda *args: (affine(*args), args[2].mul_(0.5)))
+    plant(monkeypatch, "pool")
     with pytest.raises(RuntimeError, match=r"'cuda' back end failed.*% off"):
         on_cuda(tiny())
     monkeypatch.setattr(choice, "nvrtc_obstacle", lambda: "NVRTC is missing")

@@ -70,15 +70,13 @@ def group_affine_kernel(
     tl.store(target + image * (2 * CHANNELS) + CHANNELS + channels, shift, mask=real)
 
 
-def group_affine(
-    norm: Norm, groups: int, epsilon: float, statistics: list[Tensor], target: Tensor
-) -> None:
+def group_affine(norm: Norm, statistics: list[Tensor], target: Tensor) -> None:
     """GroupNorm of one map, or of two concatenated. The target's padding is left as it is."""
     first, appended, *_ = *statistics, None
-    size = norm.real_channels // groups
+    size = norm.real_channels // norm.groups
     launch(
         group_affine_kernel,
-        (len(target), groups),
+        (len(target), norm.groups),
         target,
         first,
         first.shape[1],
@@ -87,7 +85,7 @@ def group_affine(
         norm.table,
         len(norm.table),
         norm.labels,
-        float(epsilon),
+        float(norm.epsilon),
         FIRST_CHANNELS=first.shape[3],
         CHANNELS=target.shape[2],
         GROUP_CHANNELS=size,

@@ -9,24 +9,55 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from ncsn_kernels.fused_form import SHARED_BYTES, STAGE_BYTES, TEAM_FILTERS, Form, FusedConv
+from ncsn_kernels.fused_form import (
+    SHARED_BYTES,
+    STAGE_BYTES,
+    TEAM_FILTERS,
+    Form,
+    FusedConv,
+    OwnPrologue,
+)
 from ncsn_kernels.launch import deferred_compilations
 from ncsn_kernels.nvrtc import checked, machine_code
 
 THREADS = 384
 
 
+class _Norm(ctypes.Structure):
+    """As in cuda/layout.cuh."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("table", "labels")),
+        ("statistics", c_void_p * 2),
+        ("tiles", c_int * 2),
+        *((name, c_int) for name in ("levels", "real_channels", "group_channels")),
+        ("epsilon", c_float),
+    )
+
+
 class _Arguments(ctypes.Structure):
     """As in cuda/layout.cuh."""
 
     _fields_ = (
-        *((name, c_void_p) for name in ("source", "appended", "affine", "scales", "bias")),
+        ("norm", _Norm),
+        *((name, c_void_p) for name in ("source", "appended", "scales", "bias")),
         *((name, c_void_p) for name in ("first", "second", "target", "statistics")),
         *(
             (name, c_int)
             for name in ("images", "bias_step", "activates_source", "activates_target")
         ),
         ("scale", c_float),
+    )
+
+
+def _norm_argument(prologue: OwnPrologue) -> _Norm:
+    if (norm := prologue.norm) is None:
+        return _Norm()
+    return _Norm(
+        *(norm.table.data_ptr(), norm.labels.data_ptr()),
+        tuple(statistics.data_ptr() for statistics in prologue.statistics),
+        tuple(statistics.shape[1] for statistics in prologue.statistics),
+        *(len(norm.table), norm.real_channels, norm.real_channels // norm.groups, norm.epsilon),
     )
 
 
@@ -38,11 +69,12 @@ def fused_conv(layer: FusedConv, form: Form) -> None:
     convolution, epilogue, device = layer.convolution, layer.epilogue, layer.epilogue.target.device
     first, second, *_ = *epilogue.residuals, None, None
     tensors = (
-        *(convolution.source, convolution.appended, layer.prologue.affine, convolution.scales),
+        *(convolution.source, convolution.appended, convolution.scales),
         *(epilogue.bias, first, second, epilogue.target, epilogue.statistics),
     )
     images = len(epilogue.target)
     arguments = _Arguments(
+        _norm_argument(layer.prologue),
         *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
         *(images, epilogue.bias.stride(0), bool(layer.prologue.activation), epilogue.activates),
         epilogue.scale,

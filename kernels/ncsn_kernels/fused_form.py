@@ -9,13 +9,18 @@ from triton import cdiv
 
 from ncsn_kernels.conv import Convolution
 from ncsn_kernels.epilogue import Epilogue
+from ncsn_kernels.prologue import Norm
 from ncsn_kernels.rounding import LARGEST_E4M3
 
 SHARED_BYTES = 227 * 1024
 TEAM_FILTERS = 64
 STRIP_COLUMNS = 8
 STAGE_BYTES = 64
-MOST_HALO_PIXELS = 1152  # two such halos and the weights fill the shared memory
+# Two such halos, the norm of so many channels and the weights fill the shared memory.
+MOST_HALO_PIXELS, MOST_INPUTS = 1024, 1280
+MOST_UNMERGED_TILES = (
+    32  # of statistics: reading more would take longer than a launch to merge them
+)
 
 
 class Strips(NamedTuple):
@@ -122,8 +127,9 @@ class Form(NamedTuple):
 class OwnPrologue(NamedTuple):
     """What the CUDA kernel does to its source as it loads it."""
 
-    affine: Tensor | None  # float32 [N, 2, C]: scales and shifts
-    activation: str | None
+    activation: str | None = None
+    norm: Norm | None = None
+    statistics: tuple[Tensor, ...] = ()  # of each source, for the norm
 
 
 class FusedConv(NamedTuple):

@@ -17,18 +17,23 @@ FEWEST_PROGRAMS = 1024
 
 
 class Norm(NamedTuple):
-    """InstanceNorm++, which each reader works out from the statistics."""
+    """GroupNorm, or with a group for each channel InstanceNorm++."""
 
     table: Tensor  # float32 [levels, 3, C]: gain, mean gain, shift
     labels: Tensor  # int64 [N]
     real_channels: int  # the rest of C is padding
+    groups: int
+    epsilon: float
 
 
 def norm_arguments(norm: Norm | Tensor | None, channels: int) -> dict[str, Any]:
-    """A tensor is any norm that has been worked out: float32 [N, 2, C] of scales and shifts."""
+    """For a kernel that works out InstanceNorm++ itself, or reads any norm that is worked out.
+
+    The latter is a tensor, float32 [N, 2, C], of scales and shifts.
+    """
     table, levels, labels, real_channels = None, 0, None, channels
     if isinstance(norm, Norm):
-        (table, labels, real_channels), levels = norm, len(norm.table)
+        (table, labels, real_channels, *_), levels = norm, len(norm.table)
     elif norm is not None:
         table, levels = norm, norm.stride(1)
     return {

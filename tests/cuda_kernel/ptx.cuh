@@ -39,6 +39,8 @@ struct alignas(16) uint4 {
 };
 
 inline int min(int a, int b) { return a < b ? a : b; }
+inline int max(int a, int b) { return a < b ? b : a; }
+inline float rsqrtf(float x) noexcept { return 1 / sqrtf(x); }
 
 extern "C" {
 alignas(1024) char memory[kSharedBytes];
@@ -71,6 +73,7 @@ struct Barrier {
 };
 static_assert(sizeof(Barrier) == 8);
 
+inline void meet_stagers() { model::stagers.attend(128); }
 inline void publish_shared_writes() {}
 inline void wait_for_earlier_kernels() {}
 inline void let_next_kernel_start() {}

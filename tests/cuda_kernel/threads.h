@@ -49,7 +49,7 @@ struct Meeting {
     wait_until([&] { return round != own; });
   }
 };
-inline Meeting block, warps[kMostThreads / 32];
+inline Meeting block, stagers, warps[kMostThreads / 32];
 
 inline void run_thread() {
   kernel();
@@ -59,7 +59,7 @@ inline void run_thread() {
 
 // For a while, each warp runs at a pace of its own, so that any of them can fall far behind.
 inline void run_block(int threads) {
-  block = {};
+  block = stagers = {};
   std::memset(warps, 0, sizeof warps);
   for (int thread = 0; thread < threads; ++thread) {
     ended[thread] = false;

@@ -232,13 +232,15 @@ def _named(activation):
 
 def fused_conv(layer, form):
     """Replaces the launcher of the CUDA kernel."""
-    (affine, before), convolution, finishing = layer
+    (before, norm, _), convolution, finishing = layer
 
     def work():
         with unobserved():
             maps = convolution.source, convolution.appended
             x = torch.cat([part.float() for part in maps if part is not None], 3)
-            x = x if affine is None else x * affine[:, None, None, 0] + affine[:, None, None, 1]
+            if norm:
+                real = x[..., : norm.real_channels].permute(0, 3, 1, 2)
+                real.copy_(normalise(real, norm.table[norm.labels], norm.groups, norm.epsilon))
             x = make_activation(before)(x) if before else x
             x = round_inputs(x) if form.fp8 else x.half()
             tile = epilogue.Tile(1, 1, 1, 1)

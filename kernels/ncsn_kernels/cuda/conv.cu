@@ -25,17 +25,19 @@ extern "C" __global__ void __launch_bounds__(kMostWarpgroups* kWarpgroup, 1)
     publish_shared_writes();
   }
   __syncthreads();
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
 
   // The shuffle tells the compiler that this is the same in all of a warp.
   const int team = __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0) - 1;
   if (team < 0) {
     lower_registers_to<kStagingRegisters>();
-    stage_halos(arguments, shared.halos);
+    wait_for_earlier_kernels();
+    let_next_kernel_start();
+    stage_halos(arguments, shared.halos, shared.affine);
   } else if (team < kTeams) {
     raise_registers_to<kTeamRegisters>();
+    // This asks for the first weights, which the kernel just before never writes.
     Products products(shared, weights, job_count(arguments), team);
+    wait_for_earlier_kernels();
     for (u32 number = blockIdx.x; number < job_count(arguments); number += gridDim.x) {
       const Job job(number);
       const Epilogue epilogue(arguments, job, team);

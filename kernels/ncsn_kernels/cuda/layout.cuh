@@ -26,6 +26,7 @@ constexpr bool kRagged = kHeight % kRows != 0 || kWidth % kTileColumns != 0;
 constexpr int kFilterBlocks = divide_up(kOutputs, kTeams* kTeamFilters);
 
 constexpr int kInputs = kFirstInputs + kAppendedInputs;
+constexpr int kSourcePixels = kSourceHeight * kSourceWidth;
 constexpr int kOperandBytes = kFp8 ? 1 : 2;
 constexpr int kStageBytes = 64, kStageInputs = kStageBytes / kOperandBytes;
 constexpr int kStride = 2 - kKernel % 2, kTaps = kKernel / kStride;  // along one axis
@@ -45,10 +46,16 @@ constexpr int kHaloBytes = kStageBytes / kPlanePixelBytes * kPlaneBytes;
 constexpr int kTapBytes = kTeamFilters * kStageBytes;
 constexpr int kTapRowBytes = kTaps * kTapBytes;
 
-constexpr int kRingBytes = kSharedBytes - 4096;  // the rest is for barriers and alignment
+// One image's norm.
+struct Affine {
+  alignas(16) float scales[kInputs], shifts[kInputs];
+  float2 moments[kInputs];  // mean and variance
+};
+
+constexpr int kRingBytes = kSharedBytes - sizeof(Affine) - 3072;  // less barriers and alignment
 constexpr int kHaloSlots = least(4, (kRingBytes - 3 * kTeams * kTapRowBytes) / kHaloBytes);
 constexpr int kWeightSlots =
-    least(8, (kRingBytes - kHaloSlots * kHaloBytes) / (kTeams * kTapRowBytes));
+    least(16, (kRingBytes - kHaloSlots * kHaloBytes) / (kTeams * kTapRowBytes));
 
 using HaloRing = Ring<kHaloSlots, kHaloBytes, 128>;
 using WeightRing = Ring<kWeightSlots, kTapRowBytes, 512>;  // the swizzle repeats every 512 bytes
@@ -56,15 +63,24 @@ using WeightRing = Ring<kWeightSlots, kTapRowBytes, 512>;  // the swizzle repeat
 struct Shared {
   WeightRing weights[kTeams];
   HaloRing halos;
+  Affine affine;
   Barrier head_start;
 };
 static_assert(kHaloSlots >= 2 && sizeof(Shared) <= kSharedBytes);
 
+struct Norm {
+  const float* table;          // [levels, 3, kInputs], or null for no norm
+  const long long* labels;     // [N]
+  const float* statistics[2];  // [N, tiles, 3, C], of the source and the appended map
+  int tiles[2], levels, real_channels, group_channels;
+  float epsilon;
+};
+
 // Feature maps are [N, H, W, C]. A pointer that the layer does not need is null.
 struct Arguments {
+  Norm norm;
   const Half* source;
   const Half* appended;
-  const float* affine;  // [N, 2, kInputs]
   const float* scales;  // [kOutputs], in fp8
   const float* bias;
   const Half* residuals[2];

@@ -45,6 +45,9 @@ struct Barrier {
   }
 };
 
+// A barrier for the first warpgroup alone.
+NCSN_DEVICE void meet_stagers() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
+
 // TMA and wgmma see a thread's earlier writes to shared memory only after this.
 NCSN_DEVICE void publish_shared_writes() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

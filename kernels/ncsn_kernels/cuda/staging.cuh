@@ -3,6 +3,7 @@
 
 #include "activation.cuh"
 #include "layout.cuh"
+#include "norm.cuh"
 
 constexpr int kVectorInputs = 8;  // 16 bytes of fp16
 constexpr int kPixelVectors = kSteps * kStepBytes / kOperandBytes / kVectorInputs;
@@ -10,7 +11,7 @@ constexpr int kPixelsAPass = kWarpgroup / kPixelVectors;
 constexpr int kPasses = divide_up(kHaloPixels, kPixelsAPass);
 // A thread loads one batch of vectors while it works on the one before.
 constexpr int kBatches = divide_up(kPasses, 6), kBatchPasses = divide_up(kPasses, kBatches);
-constexpr int kSourcePixels = kSourceHeight * kSourceWidth, kOutside = -1;
+constexpr int kOutside = -1;
 
 // The pixel of the source that a pixel of the halo shows, or kOutside.
 NCSN_DEVICE int source_pixel(const Job& job, const Stage& stage, u32 halo_pixel) {
@@ -30,15 +31,16 @@ NCSN_DEVICE int source_pixel(const Job& job, const Stage& stage, u32 halo_pixel)
 struct Prologue {
   alignas(16) float scale[kVectorInputs], shift[kVectorInputs];
 
-  NCSN_DEVICE void load(const float* affine, const Job& job, int channel) {
+  NCSN_DEVICE Prologue(const Affine* affine, int channel) {
 #pragma unroll
     for (int i = 0; i < kVectorInputs; ++i) scale[i] = 1, shift[i] = 0;
     if (!affine || channel >= kInputs) return;
-    const float* own = affine + u64(job.image) * (2 * kInputs) + channel;
 #pragma unroll
     for (int i = 0; i < kVectorInputs; i += 4) {
-      reinterpret_cast<float4&>(scale[i]) = reinterpret_cast<const float4&>(own[i]);
-      reinterpret_cast<float4&>(shift[i]) = reinterpret_cast<const float4&>(own[kInputs + i]);
+      reinterpret_cast<float4&>(scale[i]) =
+          reinterpret_cast<const float4&>(affine->scales[channel + i]);
+      reinterpret_cast<float4&>(shift[i]) =
+          reinterpret_cast<const float4&>(affine->shifts[channel + i]);
     }
   }
 
@@ -73,6 +75,8 @@ struct Prologue {
 // One thread's share of a halo: the same 8 channels of every kPixelsAPass-th pixel.
 class Batch {
  public:
+  int image;
+
   NCSN_DEVICE void load(const Arguments& arguments, const Cursor<kBatches>& cursor) {
     const Job job(cursor.job);
     const Stage stage(cursor.stage);
@@ -84,7 +88,7 @@ class Batch {
                              ? job.image_in<kSourcePixels * kAppendedInputs>(arguments.appended)
                              : job.image_in<kSourcePixels * kFirstInputs>(arguments.source);
     source += is_appended ? channel - kFirstInputs : channel;
-    prologue_.load(arguments.affine, job, channel);
+    image = job.image, channel_ = channel;
     first_pixel_ = threadIdx.x / kPixelVectors + cursor.part * kBatchPasses * kPixelsAPass;
     inside_ = 0;
 #pragma unroll
@@ -98,15 +102,16 @@ class Batch {
     }
   }
 
-  NCSN_DEVICE void store(const Arguments& arguments, char* halo) const {
+  NCSN_DEVICE void store(const Arguments& arguments, const Affine& affine, char* halo) const {
+    const Prologue prologue(arguments.norm.table ? &affine : nullptr, channel_);
     const u32 byte = own_channel() * kOperandBytes;
     char* own = halo + byte / kPlanePixelBytes * kPlaneBytes + byte % kPlanePixelBytes;
-    const u32 to_change = kFp8 || arguments.affine || arguments.activates_source ? inside_ : 0;
+    const u32 to_change = kFp8 || arguments.norm.table || arguments.activates_source ? inside_ : 0;
 #pragma unroll
     for (int pass = 0; pass < kBatchPasses; ++pass) {
       const u32 pixel = first_pixel_ + pass * kPixelsAPass;
       uint4 x = vectors_[pass];
-      if (to_change >> pass & 1) x = prologue_(x, arguments.activates_source);
+      if (to_change >> pass & 1) x = prologue(x, arguments.activates_source);
       if (pixel >= kHaloPixels) continue;
       if (kFp8) {
         *reinterpret_cast<uint2*>(own + pixel * kPlanePixelBytes) = {x.x, x.y};
@@ -120,20 +125,24 @@ class Batch {
   static NCSN_DEVICE u32 own_channel() { return threadIdx.x % kPixelVectors * kVectorInputs; }
 
   uint4 vectors_[kBatchPasses];
-  Prologue prologue_;
+  int channel_;
   u32 first_pixel_, inside_;  // a bit for each pass
 };
 
-NCSN_DEVICE void stage_halos(const Arguments& arguments, HaloRing& ring) {
+NCSN_DEVICE void stage_halos(const Arguments& arguments, HaloRing& ring, Affine& affine) {
+  int normalised_image = -1;
   HaloRing::Place place;
   Cursor<kBatches> cursor;
   Batch next;
   next.load(arguments, cursor);
   while (cursor.job < job_count(arguments)) {
+    if (arguments.norm.table && next.image != normalised_image) {
+      work_out_norm(arguments.norm, normalised_image = next.image, affine);
+    }
     const Batch batch = next;
     cursor.advance();
     if (cursor.job < job_count(arguments)) next.load(arguments, cursor);
-    batch.store(arguments, ring.wait_to_fill(place));
+    batch.store(arguments, affine, ring.wait_to_fill(place));
     if (cursor.part == 0) {
       publish_shared_writes();
       __syncwarp();

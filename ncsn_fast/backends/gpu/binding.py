@@ -103,7 +103,7 @@ class Binding:
             for op in plan.operations
             if isinstance(op, Conv)
             and op.norm
-            and (not op.has_instance_norm or self._is_fused(op) or op in differentiated)
+            and (op in differentiated or not (op.has_instance_norm or self._is_fused(op)))
         }
         self.statistics: dict[Value, Tensor | None] = {}
 
@@ -190,9 +190,10 @@ class Binding:
                 self.norm_of(reader), bool(reader.before), self.prepared[reader]
             )
         if self._is_fused(conv):
-            own_prologue = OwnPrologue(self.affines.get(conv), conv.before)
+            statistics: Any = tuple(map(self.statistics.get, conv.sources if conv.norm else ()))
+            own_prologue = OwnPrologue(conv.before, self.norm_of(conv), statistics)
         elif conv in self.on_cuda_kernel:
-            own_prologue = OwnPrologue(None, None)
+            own_prologue = OwnPrologue()
         convolution = Convolution(
             sources[0], weight, conv.dilation, conv.circular, scales, *sources[1:]
         )
@@ -214,17 +215,18 @@ class Binding:
             return None
         tensors, index = self.operands.tensors, conv.norm.labels
         labels = tensors[index][self.part] if index else self.first_rows
-        return Norm(tensors[conv.norm.table], labels, conv.source.channels)
+        table, _, groups, epsilon = conv.norm
+        return Norm(tensors[table], labels, conv.source.channels, groups, epsilon)
 
     def _affine_launches(self, conv: Conv) -> list[Action]:
         """Works out a norm that its reader cannot work out for itself."""
         norm, table = self.norm_of(conv), self.affines.get(conv)
-        if norm is None or conv.norm is None or table is None:
+        if norm is None or table is None:
             return []
         statistics: list[Any] = [self.statistics[source] for source in conv.sources]
         if conv.has_instance_norm:
             return [partial(affine, norm, statistics[0], table)]
-        return [partial(group_affine, norm, conv.norm.groups, conv.norm.epsilon, statistics, table)]
+        return [partial(group_affine, norm, statistics, table)]
 
     def _prologue_launches(self, conv: Conv, target: Tensor) -> list[Action]:
         """One for each source, which it writes to its own channels of the target."""

@@ -12,6 +12,7 @@ from ncsn_fast.backends.program import Action
 from ncsn_fast.compiler.attention import attention
 from ncsn_kernels.conv import Convolution, conv, conv_whole_image
 from ncsn_kernels.epilogue import Epilogue, Tile, finish
+from ncsn_kernels.fused_form import MOST_UNMERGED_TILES
 from ncsn_kernels.prologue import prologue
 from ncsn_kernels.statistics import INLINE_TILES, merge, new_statistics
 
@@ -60,9 +61,11 @@ def launches_for(bound: BoundConv, candidate: Candidate, card: Card) -> Launches
     return launches, statistics
 
 
-def with_merge(launch: Action, statistics: Tensor | None, target: Tensor) -> Launches:
+def with_merge(
+    launch: Action, statistics: Tensor | None, target: Tensor, most_tiles: int = INLINE_TILES.value
+) -> Launches:
     """A convolution's launch, and one to merge its statistics if they are in many tiles."""
-    if statistics is None or statistics.shape[1] <= INLINE_TILES.value:
+    if statistics is None or statistics.shape[1] <= most_tiles:
         return [launch], statistics
     merged = new_statistics(target, 1)
     return [launch, partial(merge, statistics, merged)], merged
@@ -88,7 +91,7 @@ def _cuda_launches(bound: BoundConv, candidate: Candidate) -> Launches:
     form = layer.form(candidate.channels, candidate.pixels)
     statistics = new_statistics(target, form.tiles) if bound.conv.emits_statistics else None
     layer = layer._replace(epilogue=replace(layer.epilogue, statistics=statistics))
-    return with_merge(partial(fused_conv, layer, form), statistics, target)
+    return with_merge(partial(fused_conv, layer, form), statistics, target, MOST_UNMERGED_TILES)
 
 
 def _with_cudnn(convolution: Convolution, epilogue: Epilogue, tile: Tile) -> None:

@@ -16,11 +16,12 @@ from ncsn_fast.backends.gpu.launches import launches_for
 from ncsn_fast.backends.interface import pad_to
 from ncsn_fast.backends.program import Layer, run_all
 from ncsn_fast.backends.self_test import image_errors
-from ncsn_fast.compiler.operations import INSTANCE_EPSILON
+from ncsn_kernels.prologue import Norm
 
 # Relative L2 errors of an image, by the operands' format. Hopper sums fp8 with fewer bits.
 TOLERANCES = {E4M3: 1e-2, torch.float16: 2e-3, torch.float32: 5e-5}
 REPEATS = 3
+STATISTICS_TILES = 3
 
 
 class Trial:
@@ -65,22 +66,26 @@ class Trial:
             name: self._feature_map(getattr(convolution, name), c) for name, c in maps.items()
         }
         x = torch.cat([self._planes(filled[name], count) for name, count in maps.items()], 1)
-        if own and own.affine is not None:
-            affine = self._normal(*own.affine.shape[:2], x.shape[1])
-            own = own._replace(affine=pad_to(affine, own.affine.shape[2]))
-            scale, shift = affine[self.checked, ..., None, None].unbind(1)
-            x = x * scale + shift
+        if own and own.norm:
+            norm = self._random_norm(own.norm)
+            own = own._replace(norm=norm, statistics=tuple(map(_statistics_of, filled.values())))
+            x = self._normalised(x, norm)
         self.bound = replace(
             self.bound, convolution=replace(convolution, **filled), own_prologue=own
         )
         return ACTIVATIONS[own.activation](x) if own and own.activation else x
 
     def _random_like(self, like: NextPrologue) -> NextPrologue:
-        if norm := like.norm:
-            table = 1 + 0.2 * self._normal(len(norm.table), 3, norm.real_channels)
-            labels = torch.arange(len(norm.labels), device=self.device) % len(table)
-            norm = norm._replace(table=pad_to(table, norm.table.shape[2]), labels=labels)
+        norm = like.norm and self._random_norm(like.norm)
         return replace(like, norm=norm, prepared=torch.empty_like(like.prepared))
+
+    def _random_norm(self, like: Norm) -> Norm:
+        table = 1 + 0.2 * self._normal(len(like.table), 3, like.real_channels)
+        labels = torch.arange(len(like.labels), device=self.device) % len(table)
+        return like._replace(table=pad_to(table, like.table.shape[2]), labels=labels)
+
+    def _normalised(self, planes: Tensor, norm: Norm) -> Tensor:
+        return normalise(planes, norm.table[norm.labels[self.checked]], norm.groups, norm.epsilon)
 
     def _prepared(self, next_prologue: NextPrologue) -> Tensor:
         """What the next layer's input should be, for the checked images."""
@@ -88,8 +93,7 @@ class Trial:
         if norm := next_prologue.norm:
             # A norm over one or two pixels magnifies any rounding, so the reference for it starts
             # from the values that the candidate stored.
-            stored, rows = self.bound.epilogue.target, norm.table[norm.labels[self.checked]]
-            x = normalise(self._planes(stored, channels), rows, channels, INSTANCE_EPSILON)
+            x = self._normalised(self._planes(self.bound.epilogue.target, channels), norm)
         return ACTIVATIONS[self.bound.epilogue.activation](x) if next_prologue.activates else x
 
     def _normal(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -141,6 +145,15 @@ class Trial:
 
     def seconds(self, candidate: Candidate) -> float:
         return time_launches(launches_for(self.bound, candidate, self.card)[0], self.device)
+
+
+def _statistics_of(feature_map: Tensor) -> Tensor:
+    """In the kernels' format, with the pixels cut into a few tiles."""
+    tiles = []
+    for pixels in feature_map.flatten(1, 2).chunk(STATISTICS_TILES, 1):
+        count, (variance, mean) = pixels.shape[1], torch.var_mean(pixels.float(), 1, correction=0)
+        tiles.append(torch.stack([torch.full_like(mean, count), mean, count * variance], 1))
+    return torch.stack(tiles, 1)
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:

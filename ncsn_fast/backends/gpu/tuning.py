@@ -34,7 +34,7 @@ def describe(bound: BoundConv) -> str:
         f"{conv.source.channels}x{conv.source.height}x{conv.source.width}": True,
         f"to {conv.target.channels}, {conv.kernel}x{conv.kernel}": True,
         f"dilation {conv.dilation}": conv.dilation > 1,
-        "own norm": own and own.affine is not None,
+        "own norm": own and own.norm,
         f"own {conv.before}": own and own.activation,
         "fp8": bound.convolution.scales is not None,
         "circular": conv.circular,
