@@ -3,17 +3,30 @@
 import triton
 import triton.language as tl
 
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` would spend five more instructions on results too small to matter here."""
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + exp(-x))
+
 
 @triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "elu":
-        y = tl.where(x < 0, tl.exp(x) - 1, x)
+        y = tl.where(x < 0, exp(x) - 1, x)
     elif ACTIVATION == "relu":
         y = tl.where(x < 0, 0.0, x)
     elif ACTIVATION == "lrelu":
         y = tl.where(x < 0, 0.2 * x, x)
     else:
-        y = x * tl.sigmoid(x)
+        y = x * sigmoid(x)
     return y
 
 
@@ -21,14 +34,14 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 def slope(x: tl.tensor, ACTIVATION: tl.constexpr, IS_OUTPUT: tl.constexpr) -> tl.tensor:
     """The activation's derivative at x. If x is its output, that tells the derivative as well."""
     if ACTIVATION == "elu":
-        y = tl.where(x > 0, 1.0, x + 1 if IS_OUTPUT else tl.exp(x))
+        y = tl.where(x > 0, 1.0, x + 1 if IS_OUTPUT else exp(x))
     elif ACTIVATION == "relu":
         y = tl.where(x > 0, 1.0, 0.0)
     elif ACTIVATION == "lrelu":
         y = tl.where(x > 0, 1.0, 0.2)
     elif ACTIVATION == "swish":
-        sigmoid = tl.sigmoid(x)
-        y = sigmoid * (1 + x * (1 - sigmoid))
+        gate = sigmoid(x)
+        y = gate * (1 + x * (1 - gate))
     else:
         y = tl.full(x.shape, 1.0, tl.float32)
     return y

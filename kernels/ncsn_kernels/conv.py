@@ -12,7 +12,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ncsn_kernels.epilogue import Epilogue, Tile, finish_tile, locate, tile_pixels
 from ncsn_kernels.launch import launch
 from ncsn_kernels.prologue import Norm, block_pixels, norm_arguments, prepare_pixels
-from ncsn_kernels.statistics import norm_affine
 
 ROW_BYTES = 128  # of one step's input channels: the widest swizzle
 RUN_TIME_SIZES = [
@@ -20,7 +19,6 @@ RUN_TIME_SIZES = [
     "source_width",
     "dilation",
     "bias_step",
-    "flags",
     "height",
     "width",
 ]
@@ -140,7 +138,6 @@ def _convolve_tile(
     inputs: tl.tuple,
     scales: tl.tensor,
     outputs: tl.tuple,
-    scale: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     INPUTS: tl.constexpr,
@@ -150,7 +147,9 @@ def _convolve_tile(
     CIRCULAR: tl.constexpr,
     TMA: tl.constexpr,
     PRECISION: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    AFTER: tl.constexpr,
+    NEXT_ACTIVATION: tl.constexpr,
+    RAGGED: tl.constexpr,
     CHANNELS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -176,10 +175,9 @@ def _convolve_tile(
         )  # fmt: skip
     if scales is not None:
         sums *= tl.load(scales + filters)[:, None]
-    elements: tl.constexpr = TILE_CHANNELS * TILE_ROWS * TILE_COLUMNS
     finish_tile(
-        sums, place, outputs, scale, height, width, ACTIVATION, CHANNELS, TILE_CHANNELS, TILE_ROWS,
-        TILE_COLUMNS, PARTS=4 if elements >= 128 * 128 else 2 if elements >= 64 * 128 else 1,
+        sums, place, outputs, height, width, AFTER, NEXT_ACTIVATION, RAGGED, CHANNELS,
+        TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS,
     )  # fmt: skip
 
 
@@ -188,7 +186,7 @@ def _wrap(at: tl.tensor, size: tl.tensor) -> tl.tensor:
     return tl.where(at < 0, at + size, tl.where(at >= size, at - size, at))
 
 
-@triton.jit(do_not_specialize=[*RUN_TIME_SIZES, "levels", "tail_activates"])
+@triton.jit(do_not_specialize=[*RUN_TIME_SIZES, "levels"])
 def conv_kernel(
     source: tl.tensor,
     appended: tl.tensor,
@@ -205,7 +203,6 @@ def conv_kernel(
     target: tl.tensor,
     activated: tl.tensor,
     statistics: tl.tensor,
-    flags: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     INPUTS: tl.constexpr,
@@ -215,7 +212,9 @@ def conv_kernel(
     CIRCULAR: tl.constexpr,
     TMA: tl.constexpr,
     PRECISION: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    AFTER: tl.constexpr,
+    NEXT_ACTIVATION: tl.constexpr,
+    RAGGED: tl.constexpr,
     CHANNELS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -224,38 +223,36 @@ def conv_kernel(
     table: tl.tensor,
     levels: tl.tensor,
     labels: tl.tensor,
-    tail_activates: tl.tensor,
+    prepared: tl.tensor,
     REAL_CHANNELS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
 ) -> None:
     inputs = weight, source_height, source_width, dilation
-    outputs = bias, bias_step, first, second, target, activated, statistics, flags
+    outputs = bias, bias_step, scale, first, second, target, activated, statistics
     tiles = tl.cdiv(height, TILE_ROWS) * tl.cdiv(width, TILE_COLUMNS)
     if table is None:
         _convolve_tile(
-            tl.program_id(0), source, appended, inputs, scales, outputs, scale, height, width,
-            INPUTS, APPENDED_INPUTS, STEP_INPUTS, KERNEL, CIRCULAR, TMA, PRECISION, ACTIVATION,
-            CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS,
+            tl.program_id(0), source, appended, inputs, scales, outputs, height, width, INPUTS,
+            APPENDED_INPUTS, STEP_INPUTS, KERNEL, CIRCULAR, TMA, PRECISION, AFTER, NEXT_ACTIVATION,
+            RAGGED, CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS,
         )  # fmt: skip
     else:
         image, own = tl.program_id(0), tiles * ((CHANNELS + TILE_CHANNELS - 1) // TILE_CHANNELS)
         number = image * own
         while number < (image + 1) * own:
             _convolve_tile(
-                number, source, appended, inputs, scales, outputs, scale, height, width, INPUTS,
-                APPENDED_INPUTS, STEP_INPUTS, KERNEL, CIRCULAR, TMA, PRECISION, ACTIVATION,
+                number, source, appended, inputs, scales, outputs, height, width, INPUTS,
+                APPENDED_INPUTS, STEP_INPUTS, KERNEL, CIRCULAR, TMA, PRECISION, AFTER, None, RAGGED,
                 CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS,
             )  # fmt: skip
             number += 1
         tl.debug_barrier()  # the tail reads what the program's other threads have stored
-        gain, shift = norm_affine(
-            statistics, tiles, table, levels, labels, image, REAL_CHANNELS, CHANNELS, BLOCK_CHANNELS
-        )
         base = image.to(tl.int64) * height * width * CHANNELS
         prepare_pixels(
-            target + base, activated + base, tl.zeros_like(image), height * width, gain, shift,
-            tail_activates, ACTIVATION, CHANNELS, CHANNELS, BLOCK_CHANNELS, BLOCK_PIXELS,
+            target + base, prepared + base, image, tl.zeros_like(image), height * width,
+            (statistics, tiles, table, levels, labels), NEXT_ACTIVATION, REAL_CHANNELS, CHANNELS,
+            CHANNELS, BLOCK_CHANNELS, BLOCK_PIXELS,
         )  # fmt: skip
 
 
@@ -265,9 +262,9 @@ def conv(convolution: Convolution, epilogue: Epilogue, tile: Tile, tma: bool) ->
         conv_kernel,
         (tile.programs(epilogue.target),),
         **convolution.arguments(tile, tma),
-        **epilogue.arguments(tile),
+        **epilogue.arguments(tile, tma),
         **norm_arguments(None, 1),
-        tail_activates=0,
+        prepared=None,
         BLOCK_PIXELS=1,
     )
 
@@ -283,13 +280,15 @@ def conv_whole_image(
     prepared: Tensor,
 ) -> None:
     """A program an image: the convolution, then the next layer's norm and activation."""
-    channels = prepared.shape[3]
+    channels, activation = prepared.shape[3], epilogue.activation if activates else None
+    # The barrier before the tail would not wait for a store by TMA.
+    tail = {"target": epilogue.target, "NEXT_ACTIVATION": activation}
     launch(
         conv_kernel,
         (len(prepared),),
         **convolution.arguments(tile, tma),
-        **epilogue.arguments(tile) | {"activated": prepared},
+        **epilogue.arguments(tile, tma) | tail,
         **norm_arguments(norm, channels),
-        tail_activates=int(activates),
+        prepared=prepared,
         BLOCK_PIXELS=block_pixels(channels) * tile.warps // 4,
     )

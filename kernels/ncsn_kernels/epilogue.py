@@ -1,7 +1,6 @@
 """What follows a convolution's products: bias, residuals, activation, stores and statistics.
 
-The choices among these are run-time flags. They cost a uniform branch, and let a network's 75
-layers share a handful of compiled kernels.
+A kernel is compiled for its own choice among these: a map that it has no use for is None.
 """
 
 from dataclasses import dataclass
@@ -10,14 +9,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ncsn_kernels.activation import activate
 from ncsn_kernels.launch import launch
-from ncsn_kernels.rounding import rounded_for
+from ncsn_kernels.rounding import rounded_to
 from ncsn_kernels.statistics import store_statistics
-
-ADD_FIRST, ADD_SECOND, ACTIVATE = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
-STORE, STORE_ACTIVATED, STATISTICS = tl.constexpr(8), tl.constexpr(16), tl.constexpr(32)
 
 
 class Tile(NamedTuple):
@@ -51,30 +48,30 @@ class Epilogue:
     statistics: Tensor | None = None
     scale: float = 1.0  # of the sum, before the activation
 
-    def arguments(self, tile: Tile) -> dict[str, Any]:
-        flags = {
-            ADD_FIRST: len(self.residuals) > 0,
-            ADD_SECOND: len(self.residuals) > 1,
-            ACTIVATE: self.activates,
-            STORE: self.stores,
-            STORE_ACTIVATED: self.activated is not None,
-            STATISTICS: self.statistics is not None,
-        }
-        # What a flag turns off gets a stand-in of the same type, which is never touched.
-        first, second, *_ = *self.residuals, self.target, self.target
+    def arguments(self, tile: Tile, tma: bool = False) -> dict[str, Any]:
+        def described(feature_map: Tensor | None) -> Any:
+            if feature_map is None or not tma:
+                return feature_map
+            return TensorDescriptor.from_tensor(
+                feature_map, [1, tile.rows, tile.columns, tile.channels]
+            )
+
+        first, second, *_ = *self.residuals, None, None
+        _, height, width, _ = self.target.shape
         return {
             "bias": self.bias,
             "bias_step": self.bias.stride(0),
             "scale": None if self.scale == 1 else self.scale,
-            "first": first,
-            "second": second,
-            "target": self.target,
-            "activated": self.target if self.activated is None else self.activated,
-            "statistics": self.bias if self.statistics is None else self.statistics,
-            "flags": sum(flag.value for flag, is_set in flags.items() if is_set),
-            "height": self.target.shape[1],
-            "width": self.target.shape[2],
-            "ACTIVATION": self.activation,
+            "first": described(first),
+            "second": described(second),
+            "target": described(self.target) if self.stores else None,
+            "activated": described(self.activated),
+            "statistics": self.statistics,
+            "height": height,
+            "width": width,
+            "AFTER": self.activation if self.activates else None,
+            "NEXT_ACTIVATION": None if self.activated is None else self.activation,
+            "RAGGED": bool(height % tile.rows or width % tile.columns),
             "CHANNELS": self.target.shape[3],
             "TILE_CHANNELS": tile.channels,
             "TILE_ROWS": tile.rows,
@@ -114,8 +111,27 @@ def tile_pixels(
 
 
 @triton.jit
-def _halves(sums: tl.tensor) -> tl.tuple:
-    return sums.reshape(sums.shape[0], 2, sums.shape[1] // 2).permute(0, 2, 1).split()
+def _load_tile(feature_map: tl.tensor, where: tl.tuple) -> tl.tensor:
+    """By pointers or a descriptor. It is transposed before it is widened, at half the cost."""
+    corner, at, exists = where
+    if isinstance(feature_map, tl.tensor):
+        x = tl.load(feature_map + at, mask=exists, other=0.0)
+    else:
+        x = feature_map.load(corner).reshape(at.shape)
+    return x.T.to(tl.float32)
+
+
+@triton.jit
+def _store_tile(feature_map: tl.tensor, where: tl.tuple, y: tl.tensor) -> tl.tensor:
+    """Returns the values as they are stored."""
+    corner, at, exists = where
+    if isinstance(feature_map, tl.tensor):
+        stored = rounded_to(y, feature_map.dtype.element_ty)
+        tl.store(feature_map + at, stored.T, mask=exists)
+    else:
+        stored = rounded_to(y, feature_map.dtype)
+        feature_map.store(corner, stored.T.reshape(feature_map.block_shape))
+    return stored.to(tl.float32)
 
 
 @triton.jit
@@ -123,75 +139,54 @@ def finish_tile(
     sums: tl.tensor,
     place: tl.tuple,
     outputs: tl.tuple,
-    scale: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
-    ACTIVATION: tl.constexpr,
+    AFTER: tl.constexpr,
+    NEXT_ACTIVATION: tl.constexpr,
+    RAGGED: tl.constexpr,
     CHANNELS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
-    PARTS: tl.constexpr,
 ) -> None:
-    """`sums` is float32 [channels, pixels], and `place` is from `locate`.
-
-    A large tile goes in 2 or 4 parts, since its sums alone fill half of the registers.
-    """
+    """`sums` is float32 [channels, pixels], and `place` is from `locate`."""
     image, tile, top, left, channel = place
-    bias, bias_step, first, second, target, activated, statistics, flags = outputs
-    parts: tl.tuple = (sums,) if PARTS == 1 else _halves(sums)
-    if PARTS == 4:
-        upper, lower = _halves(parts[0]), _halves(parts[1])
-        parts = upper[0], upper[1], lower[0], lower[1]
-    part_rows: tl.constexpr = TILE_ROWS // PARTS
+    bias, bias_step, scale, first, second, target, activated, statistics = outputs
     channels = channel + tl.arange(0, TILE_CHANNELS)
-    biases = tl.load(bias + image * bias_step + channels, mask=channels < CHANNELS, other=0.0)[
-        :, None
-    ]
+    rows, columns = tile_pixels(top, left, TILE_ROWS, TILE_COLUMNS)
+    inside = (rows < height) & (columns < width) if RAGGED else tl.full(rows.shape, 1, tl.int1)
+    exists = inside[:, None]
+    if CHANNELS % TILE_CHANNELS != 0:
+        exists &= channels[None, :] < CHANNELS
     base = image.to(tl.int64) * height * width * CHANNELS
-    count = tl.zeros([TILE_CHANNELS], tl.float32)
-    mean, squares = count, count
+    at = base + (((rows * width + columns) * CHANNELS)[:, None] + channels[None, :])
+    where = (image, top, left, channel), at, exists
 
-    for part in tl.static_range(PARTS):
-        part_top = top + part_rows * part
-        rows, columns = tile_pixels(part_top, left, part_rows, TILE_COLUMNS)
-        inside = ((rows < height) & (columns < width))[None, :]
-        exists = (
-            inside if CHANNELS % TILE_CHANNELS == 0 else inside & (channels < CHANNELS)[:, None]
-        )
-        at = ((rows * width + columns) * CHANNELS)[None, :] + channels[:, None]
-        y = parts[part] + biases
-        if (flags & ADD_FIRST) != 0:
-            y += tl.load(first + base + at, mask=exists, other=0.0).to(tl.float32)
-        if (flags & ADD_SECOND) != 0:
-            y += tl.load(second + base + at, mask=exists, other=0.0).to(tl.float32)
-        if scale is not None:
-            y *= scale
-        if (flags & ACTIVATE) != 0:
-            # 0 * y keeps an overflow to -inf from vanishing into the activation.
-            y = activate(y, ACTIVATION) + 0.0 * y
-        if (flags & STATISTICS) != 0:
-            # Of the values as they are stored: the norm of a plane with no variance would
-            # otherwise multiply their rounding by 1 / sqrt(epsilon), which is 316.
-            y = y.to(target.dtype.element_ty).to(tl.float32)
-            inside_rows = tl.maximum(tl.minimum(height - part_top, part_rows), 0)
-            total = count + (inside_rows * tl.minimum(width - left, TILE_COLUMNS)).to(tl.float32)
-            shift = tl.sum(tl.where(inside, y - mean[:, None], 0.0), 1) / total
-            mean += shift
-            deviations = tl.where(inside, y - mean[:, None], 0.0)
-            squares += count * shift * shift + tl.sum(deviations * deviations, 1)
-            count = total
-        if (flags & STORE) != 0:
-            tl.store(target + base + at, y.to(target.dtype.element_ty), mask=exists)
-        if (flags & STORE_ACTIVATED) != 0:
-            result = rounded_for(activated, activate(y, ACTIVATION))
-            tl.store(activated + base + at, result, mask=exists)
-    if (flags & STATISTICS) != 0:
+    y = sums + tl.load(bias + image * bias_step + channels % CHANNELS)[:, None]
+    if first is not None:
+        y += _load_tile(first, where)
+    if second is not None:
+        y += _load_tile(second, where)
+    if scale is not None:
+        y *= scale
+    if AFTER is not None:
+        y = activate(y, AFTER) + 0.0 * y  # so that an overflow to -inf does not vanish
+    if target is not None:
+        stored = _store_tile(target, where, y)
+    if statistics is not None:
+        # Of the values as they are stored: the norm of a plane with no variance would otherwise
+        # multiply their rounding by 1 / sqrt(epsilon), which is 316.
+        y = stored
+        count = tl.minimum(height - top, TILE_ROWS) * tl.minimum(width - left, TILE_COLUMNS)
+        mean = tl.sum(tl.where(inside[None, :], y, 0.0), 1) / count
+        deviations = tl.where(inside[None, :], y - mean[:, None], 0.0)
         own = statistics + tile.to(tl.int64) * (3 * CHANNELS)
-        store_statistics(own, channels, count, mean, squares, CHANNELS)
+        store_statistics(own, channels, count, mean, tl.sum(deviations * deviations, 1), CHANNELS)
+    if activated is not None:
+        _store_tile(activated, where, activate(y, NEXT_ACTIVATION))
 
 
-@triton.jit(do_not_specialize=["bias_step", "flags", "height", "width"])
+@triton.jit(do_not_specialize=["bias_step", "height", "width"])
 def epilogue_kernel(
     products: tl.tensor,
     bias: tl.tensor,
@@ -202,10 +197,11 @@ def epilogue_kernel(
     target: tl.tensor,
     activated: tl.tensor,
     statistics: tl.tensor,
-    flags: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
-    ACTIVATION: tl.constexpr,
+    AFTER: tl.constexpr,
+    NEXT_ACTIVATION: tl.constexpr,
+    RAGGED: tl.constexpr,
     CHANNELS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -215,16 +211,16 @@ def epilogue_kernel(
         tl.program_id(0), height, width, CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS
     )
     image, _, top, left, channel = place
-    channels = (channel + tl.arange(0, TILE_CHANNELS))[:, None]
+    channels = (channel + tl.arange(0, TILE_CHANNELS))[None, :]
     rows, columns = tile_pixels(top, left, TILE_ROWS, TILE_COLUMNS)
-    exists = ((rows < height) & (columns < width))[None, :] & (channels < CHANNELS)
+    exists = ((rows < height) & (columns < width))[:, None] & (channels < CHANNELS)
     plane = products + image.to(tl.int64) * height * width * CHANNELS
-    at = ((rows * width + columns) * CHANNELS)[None, :] + channels
-    sums = tl.load(plane + at, mask=exists, other=0.0).to(tl.float32)
-    outputs = bias, bias_step, first, second, target, activated, statistics, flags
+    at = ((rows * width + columns) * CHANNELS)[:, None] + channels
+    sums = tl.load(plane + at, mask=exists, other=0.0).T.to(tl.float32)
+    outputs = bias, bias_step, scale, first, second, target, activated, statistics
     finish_tile(
-        sums, place, outputs, scale, height, width, ACTIVATION, CHANNELS, TILE_CHANNELS, TILE_ROWS,
-        TILE_COLUMNS, PARTS=1,
+        sums, place, outputs, height, width, AFTER, NEXT_ACTIVATION, RAGGED, CHANNELS,
+        TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS,
     )  # fmt: skip
 
 

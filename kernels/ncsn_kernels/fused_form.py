@@ -14,6 +14,7 @@ from ncsn_kernels.rounding import LARGEST_E4M3
 
 SHARED_BYTES = 227 * 1024
 TEAM_FILTERS = 64
+MOST_FILTERS, MOST_PIXELS = 2 * TEAM_FILTERS, 256  # of a tile
 STRIP_COLUMNS = 8
 STAGE_BYTES = 64
 # Two such halos, the norm of so many channels and the weights fill the shared memory.
@@ -68,15 +69,30 @@ class Form(NamedTuple):
     float_target: bool
     before: str
     after: str
-    teams: int
-    strips: Strips
+    teams: int = 1
+    strips: Strips = Strips(1, 1)
+
+    @property
+    def filters(self) -> int:
+        return self.teams * TEAM_FILTERS
+
+    @property
+    def margin(self) -> int:
+        """An even kernel runs as four of half its size."""
+        return self.dilation * (self.kernel // (2 - self.kernel % 2) - 1)
+
+    def tiled(self, most_filters: int, most_pixels: int) -> "Form":
+        return self._replace(
+            teams=cdiv(min(self.outputs, most_filters), TEAM_FILTERS),
+            strips=Strips.covering(self.height, self.width, self.margin, most_pixels),
+        )
 
     @property
     def tiles(self) -> int:
         return self.strips.tiles(self.height, self.width)
 
     def jobs(self, images: int) -> int:
-        return images * self.tiles * cdiv(self.outputs, self.teams * TEAM_FILTERS)
+        return images * self.tiles * cdiv(self.outputs, self.filters)
 
     def header(self) -> str:
         """The text of form.cuh."""
@@ -139,10 +155,9 @@ class FusedConv(NamedTuple):
     convolution: Convolution
     epilogue: Epilogue
 
-    def form(self, most_filters: int, most_pixels: int) -> Form:
+    def form(self, most_filters: int = MOST_FILTERS, most_pixels: int = MOST_PIXELS) -> Form:
         convolution, (_, height, width, outputs) = self.convolution, self.epilogue.target.shape
         _, kernel, _, weight_inputs = convolution.weight.shape
-        margin = convolution.dilation * (kernel // convolution.stride - 1)
         return Form(
             height,
             width,
@@ -160,6 +175,4 @@ class FusedConv(NamedTuple):
             # Whether either activation applies is a run-time flag, so that layers share forms.
             before=self.prologue.activation or self.epilogue.activation,
             after=self.epilogue.activation,
-            teams=cdiv(min(outputs, most_filters), TEAM_FILTERS),
-            strips=Strips.covering(height, width, margin, most_pixels),
-        )
+        ).tiled(most_filters, most_pixels)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ncsn_kernels.launch import launch
 from ncsn_kernels.prologue import Norm, norm_arguments
-from ncsn_kernels.rounding import rounded_for
+from ncsn_kernels.rounding import rounded_to
 from ncsn_kernels.statistics import norm_affine
 
 SIZE, REACH, STRIP_ROWS = tl.constexpr(5), tl.constexpr(2), tl.constexpr(8)
@@ -71,7 +71,7 @@ def pool_kernel(
         centre = rows - REACH
         exists = (centre >= top) & (centre < height) & (columns < width) & (channels < CHANNELS)
         out = target + base + (row - REACH) * width * CHANNELS
-        tl.store(out + at, rounded_for(target, pooled), mask=exists)
+        tl.store(out + at, rounded_to(pooled, target.dtype.element_ty), mask=exists)
 
 
 def pool(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ncsn_kernels.activation import activate
 from ncsn_kernels.launch import launch
-from ncsn_kernels.rounding import rounded_for
+from ncsn_kernels.rounding import rounded_to
 from ncsn_kernels.statistics import norm_affine
 
 BLOCK_ELEMENTS = 8192
@@ -49,33 +49,39 @@ def norm_arguments(norm: Norm | Tensor | None, channels: int) -> dict[str, Any]:
 def prepare_pixels(
     source: tl.tensor,
     target: tl.tensor,
+    image: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
-    activates: tl.tensor,
+    norm: tl.tuple,
     ACTIVATION: tl.constexpr,
+    REAL_CHANNELS: tl.constexpr,
     CHANNELS: tl.constexpr,
     TARGET_CHANNELS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
 ) -> None:
-    """Pixels [first, end) of one image."""
-    channels = tl.arange(0, BLOCK_CHANNELS)[None, :]
+    """Pixels [first, end) of the image that `source` and `target` point to.
+
+    Loads run a block ahead, so that the first one arrives during the norm's own arithmetic.
+    """
+    channels, block = tl.arange(0, BLOCK_CHANNELS)[None, :], tl.arange(0, BLOCK_PIXELS)[:, None]
+    real, source = channels < CHANNELS, source + (block * CHANNELS + channels)
+    ahead = tl.load(source + first * CHANNELS, mask=real & (first + block < end), other=0.0)
+    statistics, tiles, table, levels, labels = norm
+    scale, shift = norm_affine(
+        statistics, tiles, table, levels, labels, image, REAL_CHANNELS, CHANNELS, BLOCK_CHANNELS
+    )
     while first < end:
-        pixels = first + tl.arange(0, BLOCK_PIXELS)[:, None]
-        exists = (pixels < end) & (channels < CHANNELS)
-        x = tl.load(source + (pixels * CHANNELS + channels), mask=exists, other=0.0).to(tl.float32)
-        x = x * scale[None, :] + shift[None, :]
-        if activates != 0:
-            x = activate(x, ACTIVATION)
-        tl.store(
-            target + (pixels * TARGET_CHANNELS + channels), rounded_for(target, x), mask=exists
-        )
+        x, pixels = ahead.to(tl.float32) * scale[None, :] + shift[None, :], first + block
         first += BLOCK_PIXELS
+        ahead = tl.load(source + first * CHANNELS, mask=real & (first + block < end), other=0.0)
+        if ACTIVATION is not None:
+            x = activate(x, ACTIVATION)
+        at = pixels * TARGET_CHANNELS + channels
+        tl.store(target + at, rounded_to(x, target.dtype.element_ty), mask=real & (pixels < end))
 
 
-@triton.jit(do_not_specialize=["pixels", "span", "tiles", "levels", "activates"])
+@triton.jit(do_not_specialize=["pixels", "span", "tiles", "levels"])
 def prologue_kernel(
     source: tl.tensor,
     target: tl.tensor,
@@ -86,7 +92,6 @@ def prologue_kernel(
     table: tl.tensor,
     levels: tl.tensor,
     labels: tl.tensor,
-    activates: tl.tensor,
     ACTIVATION: tl.constexpr,
     REAL_CHANNELS: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -96,13 +101,10 @@ def prologue_kernel(
 ) -> None:
     spans = tl.cdiv(pixels, span)
     image, first = tl.program_id(0) // spans, tl.program_id(0) % spans * span
-    scale, shift = norm_affine(
-        statistics, tiles, table, levels, labels, image, REAL_CHANNELS, CHANNELS, BLOCK_CHANNELS
-    )
-    base = image.to(tl.int64) * pixels
+    base, norm = image.to(tl.int64) * pixels, (statistics, tiles, table, levels, labels)
     prepare_pixels(
-        source + base * CHANNELS, target + base * TARGET_CHANNELS, first,
-        tl.minimum(first + span, pixels), scale, shift, activates, ACTIVATION, CHANNELS,
+        source + base * CHANNELS, target + base * TARGET_CHANNELS, image, first,
+        tl.minimum(first + span, pixels), norm, ACTIVATION, REAL_CHANNELS, CHANNELS,
         TARGET_CHANNELS, BLOCK_CHANNELS, BLOCK_PIXELS,
     )  # fmt: skip
 
@@ -116,8 +118,7 @@ def prologue(
     target: Tensor,
     norm: Norm | Tensor | None,
     statistics: Tensor | None,
-    activation: str,
-    activates: bool,
+    activation: str | None,
 ) -> None:
     """The target may be some of a wider map's channels, which is how maps are concatenated."""
     images, height, width, channels = source.shape
@@ -134,7 +135,6 @@ def prologue(
         span,
         statistics,
         0 if statistics is None else statistics.shape[1],
-        activates=int(activates),
         ACTIVATION=activation,
         CHANNELS=channels,
         TARGET_CHANNELS=target.stride(2),

@@ -7,8 +7,8 @@ LARGEST_E4M3 = tl.constexpr(448.0)
 
 
 @triton.jit
-def rounded_for(pointer: tl.tensor, x: tl.tensor) -> tl.tensor:
+def rounded_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The hardware would clip to e4m3's range. NaN reaches the output, and is noticed there."""
-    if pointer.dtype.element_ty == tl.float8e4nv:
+    if dtype == tl.float8e4nv:
         x = tl.where(tl.abs(x) > LARGEST_E4M3, float("nan"), x)
-    return x.to(pointer.dtype.element_ty)
+    return x.to(dtype)

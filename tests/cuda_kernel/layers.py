@@ -2,9 +2,15 @@
 
 import torch.nn.functional as F
 
+from ncsn_fast.backends.gpu.candidates import Candidate
 from ncsn_fast.models.architecture import ACTIVATIONS
 from ncsn_fast.models.blocks import make_activation
 from tests.gpu_kernels.rig import Layers, conv, instance_norms
+
+CUDA_TILES = [
+    Candidate("cuda", channels, pixels, warps=12)
+    for channels, pixels in [(128, 256), (128, 144), (128, 64), (64, 72), (64, 32)]
+]
 
 
 def random_layer(pick, images, side):

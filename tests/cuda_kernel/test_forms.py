@@ -1,15 +1,16 @@
 """What can be shown of the CUDA kernel with no GPU: its tiles, and its machine code."""
 
+import math
 import random
 
 import pytest
 import torch
 
-from ncsn_fast.backends.gpu.candidates import CUDA_TILES, candidates_for
+from ncsn_fast.backends.gpu.candidates import candidates_for
 from ncsn_fast.backends.gpu.cuda import CudaBackend
 from ncsn_kernels import nvrtc
 from ncsn_kernels.fused_form import MOST_HALO_PIXELS, STRIP_COLUMNS, Strips
-from tests.cuda_kernel.layers import random_layer
+from tests.cuda_kernel.layers import CUDA_TILES, random_layer
 from tests.gpu_kernels.check_workloads import ALL_WORKLOADS
 from tests.gpu_kernels.offline import CARDS, MachineCode, bound_layer, meta_binding
 from tests.helpers import quick_then_slow
@@ -52,6 +53,18 @@ def test_strips_cover_any_map_within_the_limits(seed):
 def test_strips_waste_little_on_the_published_sizes(side):
     strips = Strips.covering(side, side, 2, 256)
     assert strips.tiles(side, side) * strips.pixels == side * -(-side // 8) * 8
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_the_tiles_of_one_large_image_keep_four_fifths_of_the_card_busy():
+    binding = meta_binding(ALL_WORKLOADS["mri-384"].plan(1), "fp16", CudaBackend)
+    layers = [binding.bound_conv(conv) for conv in binding.on_cuda_kernel]
+    assert len(layers) > 100
+    for bound in layers:
+        tile = candidates_for(bound, CARDS[90])[0]
+        waves = bound.fused.form(tile.channels, tile.pixels).jobs(1) / CARDS[90].multiprocessors
+        assert waves / math.ceil(waves) >= 0.8, bound.conv
 
 
 @pytest.mark.parametrize("seed", quick_then_slow(range(24), 1))

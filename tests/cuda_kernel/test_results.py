@@ -10,10 +10,10 @@ import torch.nn.functional as F
 
 import ncsn_fast
 from ncsn_fast.backends.gpu import backend
-from ncsn_fast.backends.gpu.candidates import CUDA_TILES, candidates_for
+from ncsn_fast.backends.gpu.candidates import candidates_for
 from ncsn_fast.backends.gpu.cuda import CudaBackend
 from tests.cuda_kernel import host
-from tests.cuda_kernel.layers import random_layer
+from tests.cuda_kernel.layers import CUDA_TILES, random_layer
 from tests.goldens import error, reference
 from tests.gpu_kernels import rig
 from tests.gpu_kernels.rig import DEVICE, Layers, conv, evaluate, labels_for

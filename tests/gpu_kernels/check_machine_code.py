@@ -7,7 +7,7 @@ from itertools import product
 import torch
 
 from bench.workloads import UNETS
-from ncsn_fast.backends.gpu.candidates import CUDNN, SMALL, candidates_for
+from ncsn_fast.backends.gpu.candidates import CUDNN, LARGE, SMALL, candidates_for
 from ncsn_fast.backends.gpu.launches import launches_for
 from ncsn_fast.backends.program import run_all
 from ncsn_fast.checkpoint.load import circular_convs
@@ -51,8 +51,8 @@ TENSOR_CORES = {90: "{}GMMA", 100: "UTC{}MMA"}  # with H for fp16, and Q for fp8
 CIFAR = Architecture(3, 128, norm_levels=10)
 LIDAR = Architecture(2, 128, circular_convs=circular_convs(Architecture(2, 128), "circular"))
 UNET = "ncsnpp-cifar10"
-LAYERS = [  # every candidate of these layers; the first two carry the headline
-    (CIFAR, (250, 32, 32), "fp16", ["res2.1.conv1", "res2.0.conv2.conv"]),
+LAYERS = [  # every candidate of these layers; the first three carry the headline
+    (CIFAR, (250, 32, 32), "fp16", ["res2.1.conv1", "res2.1.conv2", "res2.0.conv2.conv"]),
     (CIFAR, (1, 32, 32), "fp16", ["res2.1.conv1"]),
     (CIFAR, (250, 32, 32), "fp32", ["refine4.output_convs.3_2_conv"]),
     (LIDAR, (8, 64, 1024), "fp16", ["res4.1.conv2"]),
@@ -74,13 +74,26 @@ def check_main_loop(code, card, candidate, hot, precision, is_1x1):
     # A 1x1 layer has so few steps that the pipeline starts all of its loads before the loop.
     loads = "\n".join(code.instructions.values()) if is_1x1 else loop
     assert ("UTMALDG" if candidate.tma else "LDGSTS") in loads, "no asynchronous loads"
-    assert not re.search(r"\b(LDL|STL)\b", loop), "spills in the main loop"
+    assert not re.search(r"\b(LDL|STL)\b", str(code.loops())), "spills in a loop"
     if hot:
         letter = "Q" if precision == "fp8" else "H"
         assert TENSOR_CORES.get(card.capability, "{}MMA").format(letter) in loop
         assert code.spilled_bytes == 0, f"{code.spilled_bytes} bytes of spills"
         assert not re.search(r"GMMA\S* R\d+, R\d+", loop), "an operand goes through registers"
         assert not re.search(r"DEPBAR.LE (gsb0|SB0), 0x0", loop), "a full wait in the main loop"
+
+
+def check_epilogue(code, residuals):
+    """Of the large tile with statistics, on Hopper."""
+    epilogue = code.epilogue()
+    assert len(epilogue) <= (1400 if residuals else 1100), f"{len(epilogue)} instructions"
+    assert sum("SHFL" in text for text in epilogue) <= 16
+
+
+def check_prologue(kernel):
+    code = list(MachineCode(kernel.asm["cubin"]).instructions.values())
+    first_load = next(i for i, text in enumerate(code) if re.search(r"LDG\.E\.128", text))
+    assert not any("MUFU.RSQ" in t or "SHFL" in t for t in code[:first_load]), "the norm is first"
 
 
 def compile_backward_kernels(card):
@@ -108,6 +121,10 @@ def check(card):
                         code = MachineCode(kernels[start].asm["cubin"])
                         is_1x1 = bound.convolution.weight.shape[1] == 1
                         check_main_loop(code, card, candidate, hot, precision, is_1x1)
+                        if candidate == LARGE._replace(tma=True) and hot and card.capability == 90:
+                            check_epilogue(code, bound.conv.residuals)
+                if (network, shape, precision) == LAYERS[0][:3]:
+                    assert candidates_for(bound, card)[0]._replace(tma=False) == LARGE
         for network in (UNET, CIFAR, Architecture(3, 128)):
             binding = meta_binding(plan_for(network, (250, 32, 32)))
             run_all(all_launches(binding, card, lambda b, _: CUDNN if b.suits_cudnn else SMALL))
@@ -130,6 +147,8 @@ def check(card):
     assert {kernel.name.removesuffix("_kernel") for kernel in kernels} == KERNELS
     for kernel in {kernel.hash: kernel for kernel in kernels}.values():
         assert kernel.metadata.shared <= card.shared_bytes, kernel.name
+        if kernel.name == "prologue_kernel":
+            check_prologue(kernel)
         if kernel.name.removesuffix("_kernel") in ("epilogue", "fir", "pool", "prologue", "resize"):
             accesses = re.findall(r"st\.global\S*", kernel.asm["ptx"])
             assert any(".v4." in access for access in accesses), f"{kernel.name}: narrow stores"

@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from contextlib import contextmanager
 from functools import partial
+from itertools import takewhile
 from unittest import mock
 
 import torch
@@ -80,11 +81,21 @@ class MachineCode:
         found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)
         self.instructions = {int(address, 16): text for address, text in found}
 
+    def loops(self):
+        """Each loop's instructions."""
+        return [
+            [t for at, t in self.instructions.items() if start <= at <= end]
+            for end, text in self.instructions.items()
+            if (jump := re.search(r"BRA.* 0x([0-9a-f]+)", text))
+            and (start := int(jump[1], 16)) < end
+        ]
+
     def main_loop(self):
         """The shortest loop that holds a tensor-core instruction."""
-        loops = []
-        for end, text in self.instructions.items():
-            if (jump := re.search(r"BRA.* 0x([0-9a-f]+)", text)) and int(jump[1], 16) < end:
-                start = int(jump[1], 16)
-                loops.append([t for at, t in self.instructions.items() if start <= at <= end])
-        return min((loop for loop in loops if any("MMA" in t for t in loop)), key=len, default=[])
+        with_products = (loop for loop in self.loops() if any("MMA" in t for t in loop))
+        return min(with_products, key=len, default=[])
+
+    def epilogue(self):
+        """The instructions after the last product."""
+        backwards = reversed(self.instructions.values())
+        return [t for t in takewhile(lambda t: "MMA" not in t, backwards) if t != "NOP"]

@@ -24,10 +24,10 @@ from tests.helpers import GPU_OR_CPU as DEVICE
 GUARD = 256
 CARD = Card.of(DEVICE)
 POINTERS = [candidates.MEDIUM, candidates.SMALL, candidates.TINY, candidates.CUDNN]
-ROOMY = [candidates.LARGE, candidates.WHOLE_IMAGE] * (CARD.shared_bytes > 2**17)
-TMA = [c._replace(tma=True) for c in [*POINTERS[:3], *ROOMY] if CARD.has_tma]
+LARGEST = [candidates.LARGE, candidates.WIDE, candidates.WHOLE_IMAGE]
+TMA = [c._replace(tma=True) for c in [*POINTERS[:3], *LARGEST] if CARD.has_tma]
 SMALL_WHOLE_IMAGE = candidates.SMALL._replace(design="whole image")
-CANDIDATES = [*POINTERS, SMALL_WHOLE_IMAGE, *ROOMY, *TMA]
+CANDIDATES = [*POINTERS, SMALL_WHOLE_IMAGE, *LARGEST, *TMA]
 
 
 class Layers(nn.Module):

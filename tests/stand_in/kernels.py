@@ -32,7 +32,7 @@ def run(kernel, *arguments, grid, warmup, **named):
             globals()[kernel.fn.__name__](grid=grid, **named)
 
     if not warmup:
-        current_stream().submit(work, f"{kernel.fn.__name__} {grid} {named.get('flags')}")
+        current_stream().submit(work, f"{kernel.fn.__name__} {grid}")
 
 
 def _planes(feature_map):
@@ -55,24 +55,24 @@ def _normalised(source, statistics, table, labels, REAL_CHANNELS, **_):
     return pad_to(normalised, *x.shape[1:])
 
 
+def _activated(x, activation):
+    return make_activation(activation)(x) if activation else x
+
+
 def _finish(
-    y, *, bias, scale, first, second, target, activated, statistics, flags, ACTIVATION, **_
+    y, *, bias, scale, first, second, target, activated, statistics, AFTER, NEXT_ACTIVATION, **_
 ):
-    activate = make_activation(ACTIVATION)
-    y = y + bias[..., None, None]
-    for flag, residual in ((epilogue.ADD_FIRST, first), (epilogue.ADD_SECOND, second)):
-        y = y + _planes(residual) if flags & flag.value else y
-    y = y * (scale or 1)
-    if flags & epilogue.ACTIVATE.value:
-        y = activate(y) + 0 * y
-    if flags & epilogue.STATISTICS.value:
+    residuals = (_planes(residual) for residual in (first, second) if residual is not None)
+    y = sum(residuals, y + bias[..., None, None]) * (scale or 1)
+    y = _activated(y, AFTER) + 0 * y if AFTER else y
+    if statistics is not None:
         pixels, mean = y[0, 0].numel(), y.mean((2, 3))
         squares = (y - mean[..., None, None]).square().sum((2, 3))
         statistics.zero_()[:, 0] = torch.stack([torch.full_like(mean, pixels), mean, squares], 1)
-    if flags & epilogue.STORE.value:
+    if target is not None:
         _store(target, y)
-    if flags & epilogue.STORE_ACTIVATED.value:
-        _store(activated, activate(y))
+    if activated is not None:
+        _store(activated, _activated(y, NEXT_ACTIVATION))
 
 
 def conv_kernel(source, appended, weight, scales, dilation, KERNEL, CIRCULAR, **rest):
@@ -83,17 +83,16 @@ def conv_kernel(source, appended, weight, scales, dilation, KERNEL, CIRCULAR, **
     y = F.conv2d(x, filters, stride=2 - KERNEL % 2, dilation=dilation)
     _finish(y if scales is None else y * scales[:, None, None], **rest)
     if rest["table"] is not None:
-        tail = {"source": rest["target"], "target": rest["activated"]}
-        prologue_kernel(activates=rest["tail_activates"], **rest | tail)
+        tail = {"source": rest["target"], "target": rest["prepared"]}
+        prologue_kernel(ACTIVATION=rest["NEXT_ACTIVATION"], **rest | tail)
 
 
 def epilogue_kernel(products, **rest):
     _finish(_planes(products), **rest)
 
 
-def prologue_kernel(target, activates, ACTIVATION, **rest):
-    x = _normalised(**rest)
-    _store(target, make_activation(ACTIVATION)(x) if activates else x)
+def prologue_kernel(target, ACTIVATION, **rest):
+    _store(target, _activated(_normalised(**rest), ACTIVATION))
 
 
 def pool_kernel(target, MAXIMUM, **rest):
@@ -241,7 +240,7 @@ def fused_conv(layer, form):
             if norm:
                 real = x[..., : norm.real_channels].permute(0, 3, 1, 2)
                 real.copy_(normalise(real, norm.table[norm.labels], norm.groups, norm.epsilon))
-            x = make_activation(before)(x) if before else x
+            x = _activated(x, before)
             x = round_inputs(x) if form.fp8 else x.half()
             tile = epilogue.Tile(1, 1, 1, 1)
             arguments = convolution.arguments(tile, False) | finishing.arguments(tile)

@@ -231,7 +231,7 @@ class Binding:
     def _prologue_launches(self, conv: Conv, target: Tensor) -> list[Action]:
         """One for each source, which it writes to its own channels of the target."""
         launches: list[Action] = []
-        start, activation = 0, conv.before or self.usual_activation
+        start = 0
         for value in conv.sources:
             channels = slice(start, start := start + padded(value.channels))
             norm: tuple[Norm | Tensor | None, Tensor | None] = None, None
@@ -243,7 +243,7 @@ class Binding:
             if conv.pool:
                 launches.append(partial(pool, *common, conv.pool == "max"))
             else:
-                launches.append(partial(prologue, *common, activation, bool(conv.before)))
+                launches.append(partial(prologue, *common, conv.before))
         return launches
 
 

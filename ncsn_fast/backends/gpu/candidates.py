@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 
 from ncsn_fast.backends.gpu.bound_conv import BoundConv
+from ncsn_fast.backends.gpu.cuda_tiles import likeliest_forms
 from ncsn_kernels.epilogue import Tile
 
 TILE_COLUMNS = 16
@@ -71,22 +72,21 @@ class Candidate(NamedTuple):
         )
         # tf32x3 also keeps split copies of its operands there.
         spare = 1024 + (2 * stage if source.itemsize == 4 else 0)
-        stages = min(MOST_STAGES, max(2, (card.shared_bytes - spare) // stage))
+        buffers = (card.shared_bytes - spare) // stage
         if self.design == "tiles" and card.shared_bytes > 6 * stage + 4096 > 2**17:
-            stages = 3  # two programs then fit a multiprocessor, and hide each other's epilogues
+            buffers = 3  # two programs then fit a multiprocessor, and hide each other's epilogues
+        # Where the tensor cores read registers, Triton keeps one buffer fewer than it has stages.
+        stages = min(MOST_STAGES, max(2, buffers + (not card.has_tma)))
         return tile._replace(stages=stages)
 
 
 LARGE = Candidate("tiles", 128, 256, 8)
+WIDE = Candidate("tiles", 256, 128, 8)  # it reads half as many pixels, which no other tile shares
 MEDIUM = Candidate("tiles", 128, 128, 8)
 SMALL = Candidate("tiles", 64, 64, 4)
 TINY = Candidate("tiles", 64, 32, 4)
 WHOLE_IMAGE = Candidate("whole image", 128, 256, 8)
 CUDNN = Candidate("cudnn", 64, 128, 8)
-CUDA_TILES = [
-    Candidate("cuda", channels, pixels, warps=12)
-    for channels, pixels in [(128, 256), (128, 128), (128, 64), (64, 64), (64, 32)]
-]
 
 
 def candidates_for(bound: BoundConv, card: Card) -> list[Candidate]:
@@ -99,8 +99,8 @@ def candidates_for(bound: BoundConv, card: Card) -> list[Candidate]:
     def fill(candidate: Candidate) -> float:
         return candidate.tile(bound, card).programs(target) / card.multiprocessors
 
-    roomy = card.shared_bytes > 2**17
-    big = [SMALL] if in_fp32 else [LARGE, MEDIUM] if roomy else [MEDIUM]
+    is_wide = card.capability == 90 and target.shape[3] % WIDE.channels == 0
+    big = [SMALL] if in_fp32 else [LARGE, *[WIDE] * is_wide, MEDIUM]
     chosen = [candidate for candidate in big if fill(candidate) >= 0.5]
     if fill(big[-1]) < 2:
         chosen += [SMALL, TINY] if fill(SMALL) < 1 else [SMALL]
@@ -121,9 +121,5 @@ def candidates_for(bound: BoundConv, card: Card) -> list[Candidate]:
 
 
 def _cuda_candidates(bound: BoundConv, card: Card) -> list[Candidate]:
-    """The largest tile that keeps half the card busy, and the next unless that one fills it."""
-    forms = {bound.fused.form(c.channels, c.pixels): c for c in reversed(CUDA_TILES)}
-    images = len(bound.epilogue.target)
-    fills = {c: form.jobs(images) / card.multiprocessors for form, c in reversed(forms.items())}
-    chosen = [candidate for candidate, fill in fills.items() if fill >= 0.4] or list(fills)[-2:]
-    return chosen[: 1 if fills[chosen[0]] >= 3 else 2]
+    forms = likeliest_forms(bound.fused.form(), len(bound.epilogue.target), card.multiprocessors)
+    return [Candidate("cuda", form.filters, form.strips.pixels, warps=12) for form in forms]

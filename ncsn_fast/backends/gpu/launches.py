@@ -46,18 +46,9 @@ def launches_for(bound: BoundConv, candidate: Candidate, card: Card) -> Launches
         launch = partial(conv, bound.convolution, epilogue, tile, candidate.tma)
     launches, statistics = with_merge(launch, statistics, target)
     if next_prologue:
-        norm, activation = next_prologue.norm, epilogue.activation
-        launches.append(
-            partial(
-                prologue,
-                target,
-                next_prologue.prepared,
-                norm,
-                statistics,
-                activation,
-                next_prologue.activates,
-            )
-        )
+        activation = epilogue.activation if next_prologue.activates else None
+        prepared, norm = next_prologue.prepared, next_prologue.norm
+        launches.append(partial(prologue, target, prepared, norm, statistics, activation))
     return launches, statistics
 
 
