@@ -171,15 +171,13 @@ def finish_tile(
         y *= scale
     if AFTER is not None:
         y = activate(y, AFTER) + 0.0 * y  # so that an overflow to -inf does not vanish
-    if target is not None:
-        stored = _store_tile(target, where, y)
+    # Statistics are of the values as they are stored. The norm of a plane with no variance would
+    # otherwise multiply their rounding by 1 / sqrt(epsilon), which is 316.
+    stored = y if target is None else _store_tile(target, where, y)
     if statistics is not None:
-        # Of the values as they are stored: the norm of a plane with no variance would otherwise
-        # multiply their rounding by 1 / sqrt(epsilon), which is 316.
-        y = stored
         count = tl.minimum(height - top, TILE_ROWS) * tl.minimum(width - left, TILE_COLUMNS)
-        mean = tl.sum(tl.where(inside[None, :], y, 0.0), 1) / count
-        deviations = tl.where(inside[None, :], y - mean[:, None], 0.0)
+        mean = tl.sum(tl.where(inside[None, :], stored, 0.0), 1) / count
+        deviations = tl.where(inside[None, :], stored - mean[:, None], 0.0)
         own = statistics + tile.to(tl.int64) * (3 * CHANNELS)
         store_statistics(own, channels, count, mean, tl.sum(deviations * deviations, 1), CHANNELS)
     if activated is not None:

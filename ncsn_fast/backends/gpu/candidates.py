@@ -108,6 +108,7 @@ def candidates_for(bound: BoundConv, card: Card) -> list[Candidate]:
     if (
         next_prologue is not None
         and next_prologue.norm is not None
+        and bound.convolution.stride == 1  # else it runs out of registers
         and 2 * len(target) >= card.multiprocessors
         and whole.tile(bound, card).count(target) <= MOST_WHOLE_IMAGE_TILES
     ):
