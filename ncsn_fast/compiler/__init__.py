@@ -1,1 +1,1 @@
-"""From a recorded graph to a plan: fused operations, with plain PyTorch between them."""
+"""Turns a recorded graph into a plan: fused operations, with plain PyTorch between them."""

@@ -15,7 +15,7 @@ from ncsn_fast.recording.shapes import aten
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, heads: int, scale: float) -> Tensor:
-    """On maps [N, C, H, W], whose channels are shared out among the heads in order."""
+    """Self-attention on maps [N, C, H, W]. Each head takes a consecutive run of the channels."""
     q, k, v = (x.flatten(2).unflatten(1, (heads, -1)).mT for x in (queries, keys, values))
     mixed = F.scaled_dot_product_attention(q, k, v, scale=scale)
     return mixed.transpose(1, 2).flatten(2).mT.unflatten(2, queries.shape[2:])
@@ -56,7 +56,7 @@ def as_attention(node: Node) -> Node | None:
 
 
 def _logits_of(shares: Node) -> tuple[Node, Node, float] | None:
-    """The queries, keys and scale, if [B, M, K] is the softmax of their product along K."""
+    """The queries, keys and scale, if `shares` [B, M, K] is softmax(scale * q @ k.mT) along K."""
     view = view_of(shares)
     softmax, scale = view.base, 1.0
     if not softmax.is_a(aten.softmax) or not view.keeps_order or softmax.named["dtype"]:
@@ -82,7 +82,10 @@ def _logits_of(shares: Node) -> tuple[Node, Node, float] | None:
 
 
 def _on_maps(operands: list[Node], scale: float) -> Node | None:
-    """Attention on queries, keys and values [N * heads, pixels, channels], if they are maps."""
+    """An `attention` node for queries, keys and values [N * heads, pixels, channels].
+
+    The result has their layout. It is None unless all three are views of maps [N, C, H, W].
+    """
     views, (batch, pixels, channels) = list(map(view_of, operands)), operands[0].shape
     maps = [view.base for view in views]
     if len(shape := maps[0].shape) != 4 or math.prod(shape[2:]) != pixels or shape[1] % channels:
@@ -101,6 +104,7 @@ def _on_maps(operands: list[Node], scale: float) -> Node | None:
 
 
 def _as_product(node: Node) -> Product | None:
+    """A `bmm`, `matmul` or `einsum` of two tensors as a batched matrix product, or else None."""
     if len(node.inputs) != 2 or len({source.dtype for source in (node, *node.inputs)}) != 1:
         return None
     left, right = node.inputs

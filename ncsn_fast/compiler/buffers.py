@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def assign_buffers(steps: Sequence["Step"], apart: Collection["Value"]) -> dict["Value", int]:
-    """Each value's buffer. Only values of one shape share, and never those to be kept `apart`."""
+    """A buffer number for each value. Only values of one shape share, and none that is `apart`."""
     last_read = {value: number for number, (reads, _) in enumerate(steps) for value in reads}
     free: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
     buffers, numbers = {}, count()

@@ -1,4 +1,4 @@
-"""`differentiate`: extend a plan by its backward pass, one operation at a time from the last."""
+"""Extends a plan by its backward pass, one operation at a time from the last."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -18,12 +18,16 @@ from ncsn_fast.recording.graph import Node, converted
 class Request(NamedTuple):
     """Which gradients a backward pass is to find."""
 
-    outputs: tuple[Node, ...]  # those that it is given a gradient for
-    leaves: frozenset[Node]  # inputs and weights
+    outputs: tuple[Node, ...]  # the outputs whose gradients are given
+    leaves: frozenset[Node]  # the inputs and weights whose gradients are wanted
 
 
 class GradientPlan(NamedTuple):
-    """The plan's last inputs are the outputs' gradients, and its last outputs the `targets`'."""
+    """A plan with both passes, and the nodes whose gradients it computes.
+
+    Its last inputs are the gradients of the requested outputs, and its last outputs are the
+    gradients of `targets`.
+    """
 
     plan: Plan
     targets: list[Node]  # inputs, and constants that are computed from the weights
@@ -32,7 +36,10 @@ class GradientPlan(NamedTuple):
 def differentiate(
     plan: Plan, request: Request, device: torch.device, is_narrow: bool
 ) -> GradientPlan:
-    """`is_narrow` says that the fused operations may run in fp16."""
+    """Build the plan that runs `plan` and then computes the requested gradients.
+
+    `is_narrow` says that the fused operations may run in fp16, so their gradients need scaling.
+    """
     tape = Tape(plan, _varying(plan, request.leaves), device)
     upstream = [placeholder(output.shape, output.dtype) for output in request.outputs]
     for output, gradient in zip(request.outputs, upstream, strict=True):
@@ -60,7 +67,7 @@ def differentiate(
 
 
 def _varying(plan: Plan, leaves: Collection[Node]) -> set[Node | Value]:
-    """All that has a derivative in the leaves."""
+    """The leaves, and the floating-point nodes and values that depend on them."""
     constants = [*plan.tensors, *(conv.weight for conv in plan.convs if conv.weight)]
     varying: set[Node | Value] = {*leaves}
     varying.update(n for n in constants if n.is_constant and not n.weights.isdisjoint(leaves))

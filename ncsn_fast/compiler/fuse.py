@@ -40,7 +40,10 @@ class Summands(NamedTuple):
 
 
 class Fuser:
-    """A node that one fused operation alone reads may vanish inside that operation."""
+    """Chooses the fused operations for a graph, at a batch size of `images`.
+
+    A node that only one fused operation reads may be computed inside it, and never be stored.
+    """
 
     def __init__(self, outputs: Sequence[Node], images: int, device: torch.device) -> None:
         self.outputs, self.images, self.device = outputs, images, device
@@ -60,7 +63,10 @@ class Fuser:
         self.numbers = count()
 
     def run(self) -> list[Operation]:
-        """In an order in which they can run. PyTorch is left to compute the tensors between."""
+        """Return the fused operations, in an order in which they can run.
+
+        PyTorch is left to compute the tensors between them.
+        """
         self._want(*self.outputs)
         backwards: list[Operation] = []
         for node in reversed(self.nodes):
@@ -79,7 +85,10 @@ class Fuser:
         return backwards[::-1]
 
     def _want(self, *nodes: Node) -> None:
-        """These are read as tensors. One that fusing has made is computed from the graph's own."""
+        """Mark these nodes as needed in the form of ordinary tensors.
+
+        For a node that fusing has created, this also marks the graph's nodes that it comes from.
+        """
         made = ordered((node for node in nodes if node not in self.uses), self.uses)
         self.as_tensors.update(nodes, *(node.inputs for node in made))
 
@@ -92,14 +101,14 @@ class Fuser:
         return node in self.features and patterns.is_map(node) and node.shape[0] == self.images
 
     def _is_private(self, node: Node) -> bool:
-        """Whether its one reader may compute it."""
+        """Whether the node is a feature map with one reader, which may then compute it itself."""
         return self.uses[node] == 1 and self._is_feature_map(node)
 
     def _convolution(self, node: Node) -> patterns.Convolution | None:
         return patterns.as_convolution(node) if node.shape[:1] == (self.images,) else None
 
     def _ingest(self, node: Node) -> Ingest:
-        """Takes in the `2x - 1` that precedes a first layer."""
+        """The `Ingest` of a node. An image's scale and shift, such as `2x - 1`, fold into it."""
         target, centre, scale = self.values[node], 0.0, 1.0
         is_image = node not in self.features
         while is_image and (total := as_sum(node)) and len(total.terms) == 1:
@@ -108,7 +117,10 @@ class Fuser:
         return Ingest(converted(node, torch.float32), target, centre + 0.0, scale, is_image)
 
     def _with_statistics(self, operation: Any) -> list[Operation]:
-        """Last first. Only a `Conv` gathers statistics, so one follows any other with them."""
+        """The operations, last first, that write the target and any statistics a norm needs.
+
+        Only a `Conv` gathers statistics, so any other operation is followed by one with no weight.
+        """
         target = operation.target
         if target not in self.normalised:
             return [operation]
@@ -119,9 +131,13 @@ class Fuser:
         return [gather, replace(operation, target=plain)]
 
     def _fuse(self, node: Node) -> Operation | None:
-        """A light pass with no convolution pays only if a later fused operation reads it."""
+        """The fused operation that computes this node, or None to leave it to PyTorch.
+
+        Convolutions, norms, attention and `upfirdn2d` are worth fusing in any case. A cheaper
+        operation is fused only if a later fused operation reads it.
+        """
         after, total = None, node
-        # A backward pass finds the last activation's slope from its output, which swish's hides.
+        # A backward pass finds the last activation's slope from its output. For swish it cannot.
         if patterns.activation_of(node) not in (None, "swish") and self._is_private(node.args[0]):
             after, total = patterns.activation_of(node), node.args[0]
         summands = self._summands(total)
@@ -147,14 +163,17 @@ class Fuser:
         return None
 
     def _anchor(self, node: Node) -> patterns.Convolution | None:
-        """The convolution that the node is, with or without a 2x2 mean after it."""
+        """The node as a convolution, with or without a 2x2 mean after it, or else None."""
         if patterns.is_halving(node) and self._is_private(node.args[0]):
             convolution = self._convolution(node.args[0])
             return convolution if convolution and convolution.dilation == 1 else None
         return self._convolution(node)
 
     def _summands(self, node: Node) -> Summands:
-        """The longest sum that one operation can take. Its convolution, if any, comes first."""
+        """Expand the node into the longest sum that one `Conv` can compute.
+
+        The term that is a convolution, if there is one, comes first.
+        """
         best = found = Summands([(node, 1.0)])
         closed: set[Node] = set()
         while len(found.maps) <= MOST_TERMS_TO_TRY:
@@ -176,10 +195,14 @@ class Fuser:
         return best
 
     def _rank(self, term: tuple[Node, float]) -> tuple[bool, int]:
+        """A sort key for a sum's terms: highest for a fusable convolution, and then by depth."""
         return self._is_private(term[0]) and bool(self._anchor(term[0])), term[0].depth
 
     def _opened(self, summands: Summands, position: int) -> Summands | None:
-        """With one map replaced by its own terms, if it is a sum of maps and vectors."""
+        """The sum with the map at `position` replaced by its own terms.
+
+        Returns None unless that map is itself a sum of maps and vectors.
+        """
         (node, outer), maps = summands.maps[position], list(summands.maps)
         total = None if self._norm(node) else as_sum(node)
         if total is None:
@@ -196,7 +219,10 @@ class Fuser:
         return Summands(maps, bias) if len(maps) >= len(summands.maps) else None
 
     def _conv(self, node: Node, summands: Summands, after: str | None, **fields: Any) -> Conv:
-        """`fields` give the prologue of an operation with no weight."""
+        """Build the `Conv` that computes `node` as this sum and then the activation `after`.
+
+        With `fields`, it has no weight, and they give its sources and what it first does to them.
+        """
         ((first, factor), *residuals), bias, weight = *summands, None
         scale = residuals[0][1] if residuals else factor if fields else 1.0
         if not fields and (convolution := self._anchor(first)):
@@ -234,9 +260,11 @@ class Fuser:
     def _prologue(
         self, node: Node, may_pool: bool = True, is_stored: bool = False
     ) -> dict[str, Any] | None:
-        """The fields of a `Conv` that computes this node on its way in, if any part of it fits.
+        """The fields that make a `Conv` compute this node as it reads its input, or else None.
 
-        A norm or a concatenation costs its reader nothing, so each of several readers repeats it.
+        They cover a concatenation, a norm, and an activation or a pool. A norm or a concatenation
+        costs its reader nothing, so each of several readers repeats it. `is_stored` says that the
+        node is the operation's own result, so it may have any number of readers.
         """
         fields: dict[str, Any] = {}
         is_own = is_stored or self._is_private(node)

@@ -1,4 +1,4 @@
-"""The fused operations that only a backward pass has. Its convolutions and filters are plain ones.
+"""The fused operations that only a backward pass has. It also uses the forward `Conv` and `Filter`.
 
 With u = scale * x + shift as a norm's output, the gradient of `activation(norm(x))` in x is
 
@@ -91,7 +91,7 @@ class MaxPoolGradient:
 
 @dataclass(frozen=True)
 class PixelSums:
-    """Each channel's sum, which is the gradient of a bias."""
+    """Sums each channel over its pixels, which gives the gradient of a bias."""
 
     source: Value
     target: Value  # [C, 1, 1]
@@ -111,7 +111,7 @@ class WeightGradient:
     """The gradient of a convolution's weight, summed over the batch."""
 
     conv: Conv  # the forward operation, which here has no pool
-    gradient: Term  # of the products, before any 2x2 mean
+    gradient: Term  # of the convolution's output, before any 2x2 mean
     tensor: Node  # float32 [kernel, kernel, inputs, padded outputs]
 
     @property

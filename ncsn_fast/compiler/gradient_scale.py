@@ -20,7 +20,11 @@ NO_GRADIENT = torch.finfo(torch.float32).tiny
 
 
 class GradientScale:
-    """`gradients` are the first [N, C, H, W] that enter the fused operations."""
+    """Builds the nodes that scale each image's gradient by its peak, and that undo the scaling.
+
+    The peak is the largest magnitude in `gradients`, which are the first maps [N, C, H, W] to enter
+    the fused operations.
+    """
 
     def __init__(self, gradients: Iterable[Node]) -> None:
         peak = reduce(partial(call, aten.maximum.default), map(_peaks, gradients))
@@ -33,7 +37,10 @@ class GradientScale:
         return call(aten.mul.Tensor, call(aten.div.Tensor, gradient, SCALED_PEAK), self.peak)
 
     def range_check(self, gradient: Node) -> Node:
-        """NaN for each image whose scaled gradient has all but vanished, and else finite."""
+        """A node that is NaN for each image whose scaled gradient is too small for fp16.
+
+        It is finite for the other images, and for one whose incoming gradient was zero.
+        """
         peaks = _peaks(gradient)
         is_small, had_one = (
             call(aten.lt.Scalar, peaks, LEAST_PEAK),

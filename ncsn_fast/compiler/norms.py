@@ -37,17 +37,19 @@ Product = tuple[Statistic, ...]  # sorted
 
 
 class Formula(NamedTuple):
+    """A node's value as a sum of products of x's statistics, each times its factor."""
+
     x: Node
     terms: dict[Product, Factor]
 
     @staticmethod
     def of(x: Node, name: str) -> "Formula":
-        """One statistic, with a group for each channel."""
+        """The formula for one statistic of x, with a group for each channel."""
         return Formula(x, {(Statistic(name, x.shape[1]),): 1})
 
     @property
     def statistic(self) -> Statistic | None:
-        """The one that it is, if it is nothing more."""
+        """The single statistic that the formula equals, or None if there is more to it."""
         (product, factor), *others = self.terms.items()
         return product[0] if len(product) == 1 and factor == 1 and not others else None
 
@@ -65,7 +67,7 @@ class FoundNorm(NamedTuple):
 
 
 class NormFinder:
-    """Give `follow` every node, each after its inputs."""
+    """Finds the nodes that are norms. Call `follow` on every node, each after its inputs."""
 
     def __init__(self, vectors: Vectors) -> None:
         self.vectors = vectors
@@ -89,6 +91,7 @@ class NormFinder:
         )
 
     def follow(self, node: Node) -> None:
+        """Work out the node's formula from those of its inputs, if it has one."""
         if node.is_constant or not node.inputs or node.shape[:1] != (self.vectors.images,):
             return
         for rule in (
@@ -137,7 +140,7 @@ class NormFinder:
         return None
 
     def _reshape(self, node: Node) -> Formula | None:
-        """Between [N, C] and [N, C, 1, 1]."""
+        """Carry a formula through a reshape between [N, C] and [N, C, 1, 1]."""
         if not node.is_a(*REARRANGE):
             return None
         view = view_of(node)
@@ -156,7 +159,7 @@ class NormFinder:
         if given is None or (one := given.statistic) is None:
             return None
         if one.name not in ("variance", "spread") and (one.power, power) != (1, 2):
-            return None  # the others may be negative
+            return None  # the other statistics may be negative, so they can only be squared
         return Formula(given.x, {(one._replace(power=one.power * power),): 1})
 
     def _arithmetic(self, node: Node) -> Formula | None:
@@ -191,7 +194,7 @@ class NormFinder:
     def _new_statistic(
         self, node: Node, terms: list[tuple[Node, float]], offset: float
     ) -> Formula | None:
-        """x - mean, mean - centre, and a variance plus epsilon."""
+        """The formula of a sum that is x - mean, mean - centre, or a variance plus epsilon."""
         (first, factor), (last, last_factor) = terms[0], terms[-1]
         given, head = self.formulas.get(last), self.formulas.get(first)
         if given is None or factor != 1 or len(first.shape) != len(last.shape):
@@ -215,8 +218,10 @@ class NormFinder:
 
 
 def _normalised(groups: int, epsilon: float) -> Product:
+    """The product (x - mean) / sqrt(variance + epsilon)."""
     return Statistic("centred", groups), Statistic("variance", groups, -0.5, epsilon)
 
 
 def _means(channels: int) -> Product:
+    """InstanceNorm++'s standardised means: (mean - centre) / sqrt(spread + epsilon)."""
     return Statistic("offset", channels), Statistic("spread", channels, -0.5, INSTANCE_EPSILON)

@@ -41,7 +41,7 @@ class Value(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """GroupNorm, or with a group for each channel InstanceNorm++. `norms.py` has the formula."""
+    """A GroupNorm, or an InstanceNorm++ with one group a channel. `norms.py` has the formula."""
 
     table: Node  # float32 [rows, 3, padded C]: gain, mean gain, shift
     labels: Node | None  # int64 [N]: each image's row. None is row 0.
@@ -51,9 +51,9 @@ class Norm(NamedTuple):
 
 @dataclass(frozen=True)
 class Ingest:
-    """Makes a value of the tensor [N, C, H, W], as `(tensor - centre) * scale`.
+    """Reads the tensor [N, C, H, W] into a `Value`, as `(tensor - centre) * scale`.
 
-    Subtracting first keeps the precision of narrow data that lies far from zero.
+    Subtracting first keeps the precision of data that varies little and lies far from zero.
     """
 
     tensor: Node
@@ -90,8 +90,9 @@ class Conv:
     pool: str | None = None  # "mean" or "max"
     dilation: int = 1
     circular: bool = False
-    halve: bool = False
-    reads_doubled: bool = False  # undilated, zero-padded, on 2x2 squares of equal pixels
+    halve: bool = False  # whether the 2x2 mean follows
+    # Whether the input is 2x2 squares of equal pixels, with no dilation or circular padding.
+    reads_doubled: bool = False
     residuals: tuple[Value, ...] = ()  # at most two
     scale: float = 1.0
     after: str | None = None  # the last activation
@@ -104,7 +105,7 @@ class Conv:
 
     @property
     def source(self) -> Value:
-        """The concatenation of the sources."""
+        """A value with the shape of the sources' concatenation."""
         return self.sources[0]._replace(channels=sum(value.channels for value in self.sources))
 
     @property
@@ -126,10 +127,12 @@ class Conv:
 
     @property
     def has_prologue(self) -> bool:
+        """Whether a norm, an activation or a pool comes before the convolution."""
         return bool(self.norm or self.before or self.pool)
 
     @property
     def has_kink(self) -> bool:
+        """Whether it has a ReLU, a leaky ReLU or a max pool, whose gradients are discontinuous."""
         return self.pool == "max" or not {self.before, self.after}.isdisjoint({"relu", "lrelu"})
 
     @property
@@ -140,7 +143,7 @@ class Conv:
 
     @property
     def flops(self) -> int:
-        """Of the plain convolution that the module runs."""
+        """The FLOPs for one image, counted as for the plain convolution that the module runs."""
         source = self.source
         return 2 * self.kernel**2 * source.channels * self.target.channels * source.pixels
 
@@ -165,7 +168,7 @@ class Conv:
 
 @dataclass(frozen=True)
 class Resize:
-    """Bilinear, with aligned corners."""
+    """Resizes a map bilinearly, with aligned corners."""
 
     source: Value
     target: Value
@@ -182,18 +185,18 @@ class Resize:
 
 @dataclass(frozen=True)
 class Filter:
-    """`upfirdn2d`, of which nearest-neighbour enlargement and the 2x2 mean are cases."""
+    """Resamples a map as `upfirdn2d` does. This covers nearest-neighbour doubling and 2x2 means."""
 
     source: Value
     target: Value
     taps: Node  # float32 [size, size]
     up: int
     down: int
-    pad: int  # before the first pixel
+    pad: int  # the padding before the first pixel
 
     @property
     def pad_after(self) -> int:
-        """Enough to fill the target."""
+        """The padding after the last pixel that is needed to fill the target."""
         sides = zip(self.source[2:], self.target[2:], strict=True)
         reach = max((target - 1) * self.down - source * self.up for source, target in sides)
         return reach + self.taps.shape[0] - self.pad
@@ -212,7 +215,7 @@ class Filter:
 
 @dataclass(frozen=True)
 class Attention:
-    """Self-attention over the pixels. With several heads, each has whole blocks of channels."""
+    """Self-attention over the pixels. Several heads each need a multiple of 16 channels."""
 
     reads: tuple[Value, ...]  # the queries, the keys and the values
     target: Value
@@ -231,7 +234,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class Export:
-    """Makes a tensor of the value."""
+    """Writes a `Value` out as an ordinary tensor [N, C, H, W]."""
 
     source: Value
     tensor: Node

@@ -1,4 +1,4 @@
-"""The single operations that the kernels compute. Each test passes only an exact match."""
+"""Recognises the single operations that the kernels compute. Only an exact match passes."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from ncsn_fast.recording import fir
 from ncsn_fast.recording.graph import Node, call, converted
 from ncsn_fast.recording.shapes import aten
 
-MOST_TAPS = 8  # a side
+MOST_TAPS = 8  # along each side of a resampling filter
 
 
 class Convolution(NamedTuple):
@@ -28,22 +28,23 @@ class Resampling(NamedTuple):
     taps: Node
     up: int
     down: int
-    pad: int  # before the first pixel
+    pad: int  # the padding before the first pixel
 
 
 def is_map(node: Node) -> bool:
+    """Whether the node is a non-empty [N, C, H, W] in a dtype that fuses, and is not constant."""
     is_full = len(node.shape) == 4 and min(node.shape) > 0
     return is_full and node.dtype in FUSED_TYPES and not node.is_constant
 
 
 def _both(sizes: Any) -> int | None:
-    """The size that an argument gives to both axes."""
+    """The one size that an argument gives to both axes, or None if they differ."""
     distinct = {sizes} if isinstance(sizes, int) else set(sizes)
     return distinct.pop() if len(distinct) == 1 else None
 
 
 def as_convolution(node: Node) -> Convolution | None:
-    """A 1x1 or 3x3 one, of stride 1, that keeps the size."""
+    """The node's parts if it is a 1x1 or 3x3 convolution of stride 1 that keeps the size."""
     if node.op is not aten.conv2d.default or not is_map(node):
         return None
     source, weight, bias, stride, padding, dilation, groups = node.named.values()
@@ -74,7 +75,7 @@ def _window(pool: Node) -> tuple[int | None, ...]:
 
 
 def pool_of(node: Node) -> str | None:
-    """The kind of a 5x5 pool that keeps the size."""
+    """Return "max" or "mean" if the node is a 5x5 pool that keeps the size, and else None."""
     if not node.is_a(aten.avg_pool2d, aten.max_pool2d):
         return None
     if _window(node) != (POOL_SIZE, 1, POOL_SIZE // 2):
@@ -123,7 +124,10 @@ def as_resampling(node: Node, device: torch.device) -> Resampling | None:
 
 
 def parts_of(node: Node) -> tuple[Node, ...] | None:
-    """The two maps of a concatenation by channels, if the second starts on a whole block."""
+    """The two maps that the node concatenates by channels, or None if it is anything else.
+
+    The first map must have a multiple of `CHANNEL_MULTIPLE` channels.
+    """
     if not node.is_a(aten.cat, aten.concat) or node.named["dim"] not in (1, -3):
         return None
     parts = node.inputs

@@ -26,7 +26,7 @@ from ncsn_fast.recording.graph import Node, Weight
 
 @dataclass(frozen=True)
 class Torch:
-    """Plain PyTorch on the whole batch: computes `results` from `given`."""
+    """A stage of plain PyTorch, which computes `results` from `given` on the whole batch."""
 
     given: tuple[Node, ...]
     results: tuple[Node, ...]
@@ -40,11 +40,12 @@ def operation_name(node: Node) -> str:
     return str(node.op.__name__).partition(".")[0]
 
 
+# Fused operations by what they write: sums over pixels, any `Value`, or an ordinary tensor.
 ToSums = NormGradient | PixelSums
 ToValue = Ingest | Conv | Resize | Filter | Attention | PointwiseGradient | MaxPoolGradient | ToSums
 ToTensor = Export | WeightGradient
 Operation = ToValue | ToTensor
-Fused = tuple[Operation, ...]  # these may take the batch in any chunks
+Fused = tuple[Operation, ...]  # a fused stage, which may take the batch in any chunks
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +57,7 @@ class Plan:
     outputs: tuple[Node, ...]
     images: int  # the batch size of the fused operations
     index_ranges: dict[Node, range]  # the values that an input may have, if it indexes tables
-    # A plan for gradients begins with all the inputs, stages and outputs of this one.
+    # In a plan for gradients, the forward plan, whose inputs, stages and outputs come first.
     forward: "Plan | None" = None
     range_checks: tuple[Node, ...] = ()  # NaN where a gradient is too small for fp16
 
@@ -82,7 +83,7 @@ class Plan:
 
     @cached_property
     def convs(self) -> list[Conv]:
-        """Those with a weight."""
+        """The `Conv` operations that have a weight."""
         return [op for op in self.operations if isinstance(op, Conv) and op.weight]
 
     @cached_property
@@ -95,14 +96,17 @@ class Plan:
 
     @cached_property
     def in_float32(self) -> set[Value]:
-        """Sums over pixels, and the results of convolutions that no fused operation reads."""
+        """The values that are stored in float32 in every precision.
+
+        These are sums over pixels, and the results of convolutions that only an `Export` reads.
+        """
         read = {v for op in self.operations if not isinstance(op, Export) for v in op.reads}
         sums = {op.target for op in self.operations if isinstance(op, ToSums)}
         return sums | ({conv.target for conv in self.convs} - read)
 
     @cached_property
     def lasting(self) -> set[Value]:
-        """The values that a later stage reads, which so have to be kept for the whole batch."""
+        """The values that a later stage reads. They have to be kept for the whole batch."""
         return {
             value
             for stage in self.fused_stages
@@ -112,7 +116,10 @@ class Plan:
 
     @cached_property
     def buffers(self) -> dict[Value, int]:
-        """Where each value and its statistics lie. No operation writes a buffer that it reads."""
+        """The buffer number of each value and its statistics.
+
+        No operation writes a buffer that it reads.
+        """
         steps = [
             (op.reads, None if isinstance(op, ToTensor) else op.target) for op in self.operations
         ]
@@ -136,7 +143,7 @@ class Plan:
 
     @cached_property
     def flops(self) -> int:
-        """An image, in the fused convolutions."""
+        """The FLOPs of the fused convolutions, for one image."""
         return sum(conv.flops for conv in self.convs)
 
     @cached_property
@@ -145,6 +152,6 @@ class Plan:
 
     @cached_property
     def largest_map(self) -> int:
-        """The values that it has for one image, with its channels padded."""
+        """The number of elements in one image's largest feature map, with its channels padded."""
         values = [*self.values, *(conv.source for conv in self.convs)]
         return max(padded(value.channels) * value.pixels for value in values)

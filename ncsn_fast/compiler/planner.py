@@ -1,4 +1,4 @@
-"""`make_plan`: fuse what the kernels compute, and order the stages."""
+"""Makes a plan from a graph: fuses what the kernels compute, and orders the stages."""
 
 import math
 from collections import Counter, defaultdict
@@ -33,7 +33,8 @@ def make_plan(inputs: Sequence[Node], outputs: Sequence[Node], device: torch.dev
     """
     key = tuple(inputs), tuple(outputs), device
     if (plan := _plans.get(key)) is None:
-        weights: Counter[int] = Counter()  # by batch size, since a plan fuses at one alone
+        # A plan fuses at one batch size only: the one whose convolutions have the most weights.
+        weights: Counter[int] = Counter()
         for node in filter(as_convolution, ordered(outputs)):
             weights[node.shape[0]] += math.prod(node.args[1].shape)
         images = max(weights, key=weights.__getitem__, default=0)
@@ -44,6 +45,7 @@ def make_plan(inputs: Sequence[Node], outputs: Sequence[Node], device: torch.dev
 
 
 def _index_ranges(outputs: Sequence[Node]) -> dict[Node, range]:
+    """For each integer argument that indexes tables, the indices that are valid in them all."""
     ranges: dict[Node, range] = {}
     for node in ordered(outputs):
         if (lookup := lookup_of(node)) and (argument := argument_behind(lookup[1])):
@@ -55,7 +57,7 @@ def _index_ranges(outputs: Sequence[Node]) -> dict[Node, range]:
 
 
 def _renumbered(operations: list[Operation]) -> list[Operation]:
-    """With the values numbered in the order in which they are written."""
+    """The same operations, with their values numbered in the order in which they are written."""
     targets = (op.target for op in operations if not isinstance(op, ToTensor))
     new = {value: value._replace(number=number) for number, value in enumerate(targets)}
 
@@ -70,9 +72,10 @@ def _renumbered(operations: list[Operation]) -> list[Operation]:
 def in_stages(
     operations: list[Operation], inputs: Sequence[Node], outputs: Sequence[Node]
 ) -> tuple[Torch | Fused, ...]:
-    """Everything runs in the earliest stage that it can. PyTorch has those of even number.
+    """Sort the fused operations, and the nodes that PyTorch computes, into alternating stages.
 
-    Weights' gradients are sums over images, so they come last and have a stage to themselves.
+    Each goes in the earliest stage that it can. Even stages are PyTorch's, and odd ones are fused.
+    The weights' gradients are sums over images, so they come last and have a stage to themselves.
     """
     stage_of: dict[Node | Value, int] = dict.fromkeys(inputs, 0)
     members: defaultdict[int, list[Any]] = defaultdict(list)

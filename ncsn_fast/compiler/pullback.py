@@ -12,7 +12,10 @@ from ncsn_fast.recording.shapes import aten
 
 
 class Pullback:
-    """Computes `results` from `given` again, and takes their gradients back to those `wanted`."""
+    """A vector-Jacobian product by autograd, from `results` to the `wanted` nodes of `given`.
+
+    Each call first computes `results` from `given` again.
+    """
 
     __name__ = "autograd"
 
@@ -30,7 +33,10 @@ class Pullback:
         create_graph: bool = False,
         fills_unused: bool = False,
     ) -> list[Tensor | None]:
-        """One gradient for each wanted node. One that no result depends on is None, or zeros."""
+        """Return a gradient for each wanted node.
+
+        A node that no result depends on gets None, or zeros with `fills_unused`.
+        """
         # A CUDA graph's capture covers only what this thread allocates.
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             # Aliases make these partial derivatives, even where one value came from another.
@@ -57,7 +63,10 @@ class Pullback:
 
 
 def _guard_layout(node: Node, result: Any) -> None:
-    """For one image, PyTorch's `instance_norm` misreads a gradient that is channels-last."""
+    """Make the gradient that reaches an `instance_norm` contiguous.
+
+    For a batch of one image, PyTorch's `instance_norm` misreads a gradient that is channels-last.
+    """
     if node.is_a(aten.instance_norm) and result.requires_grad:
         result.register_hook(Tensor.contiguous)
 
@@ -65,7 +74,10 @@ def _guard_layout(node: Node, result: Any) -> None:
 def pulled_back(
     gradients: dict[Node, Node], given: Collection[Node], wanted: Collection[Node]
 ) -> dict[Node, Node]:
-    """From the nodes of some results' gradients, those of the wanted nodes among `given`."""
+    """Build nodes for the gradients of the `wanted` nodes among `given`.
+
+    `gradients` maps each result to the node of its gradient.
+    """
     read = {source for node in ordered(gradients, given) for source in node.inputs}
     needed = [node for node in given if node in read]
     leaves = [node for node in needed if node in wanted]

@@ -1,4 +1,4 @@
-"""Rewrites a graph so that each thing that can be fused has one spelling."""
+"""Rewrites a graph so that each pattern that can be fused is written in only one way."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ FUSED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def simplify(outputs: Sequence[Node], device: torch.device) -> list[Node]:
-    """The same outputs. The graph no longer depends on any tensor's strides."""
+    """Return equivalent outputs, in a rewritten graph that depends on no tensor's strides."""
     simplifier, new = Simplifier(device), dict[Node, Node]()
     for node in ordered(outputs):
         new[node] = node
@@ -34,17 +34,17 @@ def simplify(outputs: Sequence[Node], device: torch.device) -> list[Node]:
 
 
 def reinterpreted(op: Any, x: Tensor, *args: Any) -> Tensor:
-    """A view as another type, which needs its operand's values side by side."""
+    """Apply a view as another dtype to a contiguous copy of x, since such views need one."""
     return op(x.clone(memory_format=torch.contiguous_format), *args)  # type: ignore[no-any-return]
 
 
 class Simplifier:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.sizes: dict[int, tuple[int, ...]] = {}  # the last map's (H, W), by its pixels
+        self.sizes: dict[int, tuple[int, ...]] = {}  # H * W to the last convolution's (H, W)
 
     def rewrite(self, node: Node) -> Node:
-        """For a node whose inputs have been rewritten."""
+        """The node's simpler form, or the node itself. Its inputs must be rewritten already."""
         rules = self._same_values, _plainer, _mean_of_four_slices, as_attention, self._over_pixels
         node = node if node.op is None else next(filter(None, (rule(node) for rule in rules)), node)
         if node.is_a(aten.conv2d) and len(node.shape) == 4:
@@ -58,7 +58,7 @@ class Simplifier:
         return node
 
     def _same_values(self, node: Node) -> Node | None:
-        """Copies, conversions, reshapes, and arithmetic that changes nothing."""
+        """Remove copies and arithmetic that does nothing, and unify conversions and reshapes."""
         if node.op is aten.view.dtype or node.is_a(aten.view_as_complex):
             return call_with_result(reinterpreted, [node.op, *node.args], {}, node.meta)
         if node.is_a(*COPIES, aten.to, aten.type_as, aten._to_copy):
@@ -80,7 +80,10 @@ class Simplifier:
         return None
 
     def _over_pixels(self, node: Node) -> Node | None:
-        """Attention's layers, which see a map as a list of pixels, as layers on the map itself."""
+        """Rewrite a layer on a list of pixels, as in attention blocks, as one on the map itself.
+
+        This covers a group norm, a bias, and a linear layer, which becomes a 1x1 convolution.
+        """
         if node.is_constant or node.dtype not in FUSED_TYPES or len(node.shape) not in (3, 4):
             return None
         if node.is_a(aten.group_norm) and len(node.shape) == 3:
@@ -101,7 +104,10 @@ class Simplifier:
         return None
 
     def _as_map(self, pixels: Node) -> Node | None:
-        """[N, C, H, W] from [N, H, W, C] or [N, H * W, C], if a convolution has had that size."""
+        """Turn [N, H, W, C] or [N, H * W, C] into [N, C, H, W].
+
+        Returns None unless an earlier convolution had that many pixels, which gives H and W.
+        """
         size = self.sizes.get(math.prod(pixels.shape[1:-1]))
         if size is None:
             return None
@@ -110,7 +116,7 @@ class Simplifier:
 
 
 def _plainer(node: Node) -> Node | None:
-    """Operations that are made of ones that the patterns know."""
+    """Rewrite an operation in terms of those that the patterns know, or return None."""
     if node.op is getitem and (pair := node.args[0]).is_a(aten.var_mean):
         x, dims, keeps = pair.named["self"], pair.named.get("dim"), pair.named.get("keepdim", False)
         if node.args[1] == 1:
@@ -138,7 +144,10 @@ def _correction(variance: Node) -> float:
 
 
 def _mean_of_four_slices(node: Node) -> Node | None:
-    """The official networks halve a map by adding its four interleaved quarters."""
+    """Rewrite the sum of a map's four interleaved quarters as 4 times its 2x2 mean.
+
+    The official networks halve a map in this way. Returns None for any other node.
+    """
     parts, rest = list[Node](), node
     while len(parts) < 3 and rest.op is aten.add.Tensor and rest.named["alpha"] == 1:
         if len(rest.inputs) != 2 or not rest.inputs[1].is_a(aten.slice):
@@ -162,7 +171,10 @@ def _mean_of_four_slices(node: Node) -> Node | None:
 
 
 def _channel_product(node: Node) -> tuple[Node, Node, Node | None] | None:
-    """A constant matrix on the last dimension: the operand, weight [outputs, inputs] and bias."""
+    """Match a product of the last dimension with a constant matrix, or return None.
+
+    Returns the operand, the weight [outputs, inputs] and the bias.
+    """
     bias = None
     if node.is_a(aten.linear):
         x, matrix, bias = node.named.values()
@@ -180,7 +192,7 @@ def _channel_product(node: Node) -> tuple[Node, Node, Node | None] | None:
 
 
 def _is_matmul(equation: str) -> bool:
-    """Such as "abcd,de->abce"."""
+    """Whether an einsum multiplies the last dimension by a matrix, as "abcd,de->abce" does."""
     operands, _, result = equation.replace(" ", "").partition("->")
     left, _, right = operands.partition(",")
     letters = left + right[1:]

@@ -13,7 +13,7 @@ CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.conv_transpose2d, at
 
 
 def flops_of(node: Node) -> int:
-    """Of a convolution, a matrix product or attention, for the whole batch. Others count as 0."""
+    """The FLOPs of a convolution, a matrix product or attention, for the whole batch, or else 0."""
     results, shapes = math.prod(node.shape), [source.shape for source in node.inputs]
     if node.is_a(aten.conv_transpose2d):
         return 2 * math.prod(shapes[0]) * math.prod(shapes[1][1:])
@@ -31,7 +31,7 @@ def flops_of(node: Node) -> int:
 
 
 def unfused_flops(plan: Plan) -> Counter[str]:
-    """By the name of each operation left to PyTorch, views apart."""
+    """The FLOPs of the operations that PyTorch runs, by name. Views are left out."""
     flops: Counter[str] = Counter()
     for node in (node for stage in plan.torch_stages for node in stage.nodes):
         if not node.is_a(*REARRANGE):
@@ -40,7 +40,7 @@ def unfused_flops(plan: Plan) -> Counter[str]:
 
 
 def fused_share(plan: Plan) -> str:
-    """Such as "95.1% of the arithmetic is fused; PyTorch runs einsum (4.6%), softmax"."""
+    """A line such as "95.1% of the arithmetic is fused; PyTorch runs einsum (4.6%), softmax"."""
     unfused = unfused_flops(plan)
     fused = plan.images * sum(
         op.flops for op in plan.operations if isinstance(op, Conv | Attention)
@@ -55,7 +55,7 @@ def fused_share(plan: Plan) -> str:
 
 
 def listing(plan: Plan) -> str:
-    """One line for each fused operation, and one for each stage in PyTorch."""
+    """The plan as text, with a line for each fused operation and for each stage in PyTorch."""
     rows = []
     for stage in plan.stages:
         if isinstance(stage, Torch):

@@ -14,7 +14,10 @@ class Sum(NamedTuple):
 
 
 def as_sum(node: Node) -> Sum | None:
-    """One operation's sum, if it is one and all of its tensors have its floating-point type."""
+    """The node's own operation as a weighted sum, or None if it is not one.
+
+    All of its tensors must have the node's floating-point dtype.
+    """
     if not node.is_a(aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.neg):
         return None
     if not node.dtype.is_floating_point or any(s.dtype != node.dtype for s in node.inputs):

@@ -14,19 +14,24 @@ from ncsn_fast.recording.shapes import META, aten
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Node:
-    """A new tensor that no operation of PyTorch computes."""
+    """A new node for a tensor that comes from the caller or a fused operation, not from PyTorch."""
     return Input(torch.empty(shape, dtype=dtype, device=META))
 
 
 class Tape:
-    """A value's gradient is kept as a list of terms, which later operations add on their way."""
+    """Collects the operations of a backward pass, and each node's and value's gradient so far.
+
+    A value's gradient is kept as a list of terms, so that later operations can add them to their
+    own results without a separate pass. `varying` holds all that needs a gradient.
+    """
 
     def __init__(self, plan: Plan, varying: set[Node | Value], device: torch.device) -> None:
         self.plan, self.varying, self.device = plan, varying, device
         self.operations: list[Operation] = []
         self.of_values: dict[Value, list[Term]] = {}
         self.of_nodes: dict[Node, Node] = {}
-        self.doubled: dict[tuple[Value, int, int], Value] = {}  # a block's two 2x2 means share one
+        # Gradients already taken back through a 2x2 mean. A residual block's two means share one.
+        self.doubled: dict[tuple[Value, int, int], Value] = {}
         self.scale: GradientScale | None = None
         self.range_checks: list[Node] = []
         self._numbers = count(1 + max(value.number for value in plan.values))
@@ -48,7 +53,7 @@ class Tape:
             self.of_nodes[node] = call(aten.add.Tensor, earlier, gradient) if earlier else gradient
 
     def take_addends(self, value: Value, of_one_factor: bool = False) -> tuple[Term, ...]:
-        """Removes as many of the value's terms as one operation can add to its result."""
+        """Remove and return as many terms of the value's gradient as one operation can add."""
         terms = self.of_values.get(value, [])
         fitting = [term for term in terms if not of_one_factor or term.factor == terms[0].factor]
         for term in (taken := tuple(fitting[:MOST_RESIDUALS])):
@@ -56,7 +61,7 @@ class Tape:
         return taken
 
     def total(self, value: Value) -> Term:
-        """The value's whole gradient."""
+        """The value's whole gradient as one term. Emits the operations that add its terms up."""
         terms = self.of_values[value]
         while len(terms) > 1:
             target = self.new_value(*value.shape)
@@ -75,6 +80,6 @@ class Tape:
         return self.emit(Ingest(tensor, self.new_value(*tensor.shape[1:]), is_image=False))
 
     def true_gradient(self, exported: Node, factor: float) -> Node:
-        """Undoes the scale that the fused operations work at."""
+        """An exported gradient times `factor`, with any scaling for fp16 undone."""
         gradient = exported if factor == 1 else call(aten.mul.Tensor, exported, factor)
         return self.scale.unscaled(gradient) if self.scale else gradient

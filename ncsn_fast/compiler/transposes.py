@@ -26,6 +26,7 @@ from ncsn_fast.recording.shapes import aten
 
 
 def transpose(op: Operation, gradient: Term, tape: Tape) -> None:
+    """Add to the tape the backward pass of `op`, given the gradient of its target."""
     match op:
         case Conv():
             _conv(op, gradient, tape)
@@ -40,14 +41,17 @@ def transpose(op: Operation, gradient: Term, tape: Tape) -> None:
 
 
 def _filter(op: Filter, gradient: Value, tape: Tape) -> Value:
-    """The flipped taps, with `up` and `down` exchanged."""
+    """Backpropagate through a filter, by one with flipped taps and `up` and `down` exchanged."""
     size, target = op.taps.shape[0], tape.new_value(*op.source.shape)
     taps, pad = call(aten.flip.default, op.taps, [0, 1]), size - 1 - op.pad
     return tape.emit(Filter(gradient, target, taps, op.down, op.up, pad))
 
 
 def _resize(op: Resize, gradient: Value, tape: Tape) -> Value:
-    """As two products in PyTorch, since its own backward pass does not repeat on a GPU."""
+    """Backpropagate through a bilinear resize, by two matrix products in PyTorch.
+
+    PyTorch's own backward pass for it is not deterministic on a GPU.
+    """
 
     def shares(source: int, target: int) -> Node:
         identity = torch.eye(source, dtype=torch.float32, device="cpu")[None]
@@ -64,7 +68,7 @@ def _resize(op: Resize, gradient: Value, tape: Tape) -> Value:
 
 
 def _attention(op: Attention, gradient: Term, tape: Tape) -> None:
-    """By PyTorch's autograd."""
+    """Backpropagate through attention, by PyTorch's autograd."""
     tensors = {value: tape.exported(value) for value in dict.fromkeys(op.reads)}
     maps, upstream = [tensors[value] for value in op.reads], tape.exported(gradient.value)
     result = call_with_result(attention, [*maps, op.heads, op.scale], {}, upstream.meta)
@@ -110,7 +114,7 @@ def _bias(conv: Conv, gradient: Term, tape: Tape) -> None:
 
 
 def _doubled(gradient: Value, like: Value, tape: Tape) -> Value:
-    """Back through a 2x2 mean."""
+    """Backpropagate through a 2x2 mean, to the height and width of `like`."""
     if (key := (gradient, like.height, like.width)) not in tape.doubled:
         target = tape.new_value(gradient.channels, like.height, like.width)
         taps = box_taps(2, 0.25, tape.device)
@@ -132,7 +136,11 @@ def _weight(conv: Conv, gradient: Term, tape: Tape) -> None:
 def _products(
     conv: Conv, weight: Node, gradient: Term, addends: tuple[Term, ...], tape: Tape
 ) -> Term:
-    """The same convolution on flipped weights, which also take in the gradient's factor."""
+    """Backpropagate through the convolution itself to its input, and add `addends`.
+
+    This is the same convolution on transposed and flipped weights. The gradient's factor is folded
+    into them.
+    """
     factor = addends[0].factor if addends else 1.0
     weight = call(aten.flip.default, call(aten.transpose.int, weight, 0, 1), [2, 3])
     if factor != gradient.factor:
@@ -152,6 +160,7 @@ def _products(
 
 
 def _prologue(conv: Conv, gradient: Term, tape: Tape) -> None:
+    """Backpropagate through the pool, activation, norm and concatenation before a convolution."""
     value, factor = gradient
     if conv.pool == "max":
         value = tape.emit(MaxPoolGradient(conv.sources[0], value, tape.new_value(*value.shape)))
@@ -177,6 +186,7 @@ def _prologue(conv: Conv, gradient: Term, tape: Tape) -> None:
 
 
 def _norm(conv: Conv, gradient: Term, tape: Tape) -> Value:
+    """Emit a `NormGradient`, add any gradient of the norm's table, and return the coefficients."""
     assert conv.norm
     target = tape.new_value(conv.source.channels, 1, len(NORM_COEFFICIENTS))
     coefficients, (table, labels, *_) = (

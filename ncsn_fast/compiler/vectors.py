@@ -13,9 +13,10 @@ from ncsn_fast.recording.shapes import aten
 
 
 class Vector(NamedTuple):
-    """Image n has the values `table[labels[n]]`. With no labels, the table has one row for all.
+    """One value for each image and channel. Image n has the values `table[labels[n]]`.
 
-    A lookup in the weights stays one, so that kernels read the table and no step gathers from it.
+    With no labels, the table has one row for all images. A lookup in the weights is kept as a table
+    and labels, so that kernels read the table directly and no step has to gather from it.
     """
 
     table: Node  # float32 [rows, C]
@@ -43,14 +44,17 @@ def argument_behind(index: Node) -> Input | None:
 
 
 class Vectors:
-    """Makes and combines the vectors of a batch of `images`."""
+    """Makes and combines the vectors for a batch size of `images`."""
 
     def __init__(self, images: int, device: torch.device) -> None:
         self.images, self.device = images, device
         self.own_row = literal_node(torch.arange(images, device="cpu"), device)
 
     def of(self, node: Node, ndim: int, channels: int) -> Vector | None:
-        """The node as it broadcasts against [N, C, ...] of `ndim` dimensions, if it is a vector."""
+        """The node as a `Vector`, or None if it is not one.
+
+        The node is read as it broadcasts against a tensor [N, C, ...] of `ndim` dimensions.
+        """
         rows, columns, *rest = (1,) * (ndim - len(node.shape)) + node.shape
         fits = len(node.shape) <= ndim and rows in (1, self.images) and columns in (1, channels)
         if not fits or math.prod(rest) != 1 or not node.dtype.is_floating_point:
@@ -61,10 +65,13 @@ class Vectors:
         return Vector(table, None if rows == 1 else self.own_row)
 
     def _from_lookups(self, node: Node, ndim: int, channels: int) -> Vector | None:
-        """Columns of a lookup, or sums and products of such."""
+        """The node as a `Vector` with a constant table, or else None.
+
+        The node must be some columns of an embedding lookup, or a sum or product of such columns.
+        """
         view = view_of(node)
         lookup = lookup_of(view.base) if view.base.is_a(aten.embedding) else None
-        if lookup and argument_behind(lookup[1]):  # whose range is checked before each call
+        if lookup and argument_behind(lookup[1]):  # each call checks an argument's range
             (table, index), meta = lookup, view.meta[(None,) * (ndim - len(node.shape))]
             width, start, step = table.shape[1], meta.storage_offset(), meta.stride(1)
             columns = meta.shape[1] if step else 1
@@ -113,7 +120,7 @@ class Vectors:
         return Vector(call(op, *tables), index)
 
     def aligned(self, vectors: list[Vector]) -> tuple[list[Node], Node | None]:
-        """Their tables, all with the same rows, and the one index that serves them."""
+        """Give the vectors' tables the same rows. Returns them, and one index that serves all."""
         indexed = {(v.labels, v.table.shape[0]) for v in vectors if v.labels is not None}
         if len(indexed) > 1 or (indexed and not all(v.table.is_constant for v in vectors)):
             indexed = {(self.own_row, self.images)}
@@ -122,7 +129,7 @@ class Vectors:
         return [_widened(v.table, rows, v.table.shape[1]) for v in vectors], index
 
     def rows_of(self, vector: Vector) -> Node:
-        """[N, C], or [1, C] if all images share it."""
+        """The vector's values as a node [N, C], or [1, C] if all images share them."""
         if vector.labels in (None, self.own_row):
             return vector.table
         return call(aten.embedding.default, vector.table, vector.labels)
@@ -141,6 +148,6 @@ def _widened(table: Node, rows: int, channels: int) -> Node:
 
 
 def with_padded_channels(table: Node) -> Node:
-    """With zeros after its last dimension, as the kernels read it."""
+    """The table with its last dimension padded by zeros to the size that the kernels read."""
     missing = padded(table.shape[-1]) - table.shape[-1]
     return call(aten.pad.default, table, [0, missing]) if missing else table

@@ -17,16 +17,17 @@ REARRANGE = (
 
 
 class View(NamedTuple):
-    """A node as strides into the values of `base`, taken in row-major order."""
+    """A node described as a strided view of `base`, as if `base` were contiguous."""
 
     base: Node
     meta: Any  # a meta tensor with those strides, or a list of them
 
     def has_strides(self, *strides: int) -> bool:
-        """Whether it starts at the base's first value. A dimension of size 1 has any stride."""
+        """Whether it has these strides and starts at the base's first value."""
         return self.meta.storage_offset() == 0 and self.steps_by(*strides)
 
     def steps_by(self, *strides: int) -> bool:
+        """Whether it has these strides, at any offset. A dimension of size 1 matches any stride."""
         found = zip(self.meta.shape, self.meta.stride(), strides, strict=False)
         return self.meta.ndim == len(strides) and all(n == 1 or a == b for n, a, b in found)
 
@@ -38,7 +39,7 @@ class View(NamedTuple):
 
 
 def view_of(node: Node) -> View:
-    """A node that is no view of another is its own base."""
+    """The node as a view of the tensor that it rearranges. Any other node is its own base."""
     if node.op is getitem:
         base, metas = view_of(node.args[0])
         if base is not node.args[0]:

@@ -1,4 +1,4 @@
-"""Tensors that share memory, so that a write to one gives all of them new nodes."""
+"""Tracks tensors that share memory, so that a write to one gives all of them new nodes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +16,10 @@ Place = tuple[Any, ...]  # the root's strides, then a view's size, strides and o
 class Memory:
     """The storage that a tensor and its views share."""
 
-    root: Tensor  # the meta tensor that first had it
+    root: Tensor  # the meta tensor that the views were taken from
     node: Node  # the root's value now
-    is_the_callers: bool = False  # an argument's or a weight's
-    has_detached_view: bool = False  # through which a write passes autograd by
+    is_the_callers: bool = False  # whether it belongs to an argument or a weight
+    has_detached_view: bool = False  # autograd does not see a write through such a view
 
 
 class Alias:
@@ -31,14 +31,14 @@ class Alias:
 
     @property
     def node(self) -> Node:
-        """Its value now, after any write through another view."""
+        """The node for the tensor's current value, after any write through another view."""
         if (root := self.memory.node) is not self._root_then:
             self._node = call(strided_part, root, *place) if (place := self._place()) else root
             self._root_then = root
         return self._node
 
     def write(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        """An in-place operation on it, with nodes for its arguments."""
+        """Record an in-place operation on this tensor. Its tensor arguments are given as nodes."""
         name, memory = op.overloadpacket.__name__.removesuffix("_"), self.memory
         twin = getattr(getattr(aten, name, None), op._overloadname, None)
         if twin and torch.Tag.pointwise in twin.tags and op.namespace == "aten":
@@ -50,7 +50,7 @@ class Alias:
         self._node, self._root_then = node, memory.node
 
     def _place(self) -> Place:
-        """Where it lies in its root, or nothing if it is the whole root."""
+        """Where this view lies in its root, or () if it is the whole root."""
         root, view = self.memory.root, self.meta
         if view.dtype != root.dtype:
             raise NotImplementedError("a write to a view of another type")
@@ -60,11 +60,12 @@ class Alias:
 
 
 def overwritten(op: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """An in-place operation, on a copy."""
+    """Apply an in-place operation to a copy of the tensor, and return the copy."""
     return op(tensor.clone(), *args, **kwargs)  # type: ignore[no-any-return]
 
 
 def strided_part(root: Tensor, root_strides: Any, *view: Any) -> Tensor:
+    """The view of `root` with this size, strides and offset, once `root` has `root_strides`."""
     return _laid_out(root, root_strides).as_strided(*view)
 
 

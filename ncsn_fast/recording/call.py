@@ -13,9 +13,10 @@ PLAIN_VALUES = (type(None), bool, str, torch.dtype, torch.device, *NUMBERS)
 
 
 class Call:
-    """The arguments, flattened. `in_float32` reads every weight as float32.
+    """The flattened arguments of one call to a module.
 
-    Without `has_values` the tensors give only shapes, and the graph must hold for any values.
+    With `in_float32`, the graph reads every floating-point weight as float32. Without `has_values`,
+    the tensors give only shapes, and the graph must hold for any values.
     """
 
     def __init__(
@@ -34,7 +35,7 @@ class Call:
         self.device = torch.device("cpu") if largest is None else largest.device
 
     def signature(self) -> Hashable:
-        """Calls with the same signature differ only in the values of tensors and numbers."""
+        """A key that two calls share if they differ only in the values of tensors and numbers."""
         kinds = tuple(map(self._kind_of, self.values))
         modes = self.in_float32, self.has_gradients, torch.get_default_dtype()
         return kinds, self.structure, self.keywords, self.device, modes

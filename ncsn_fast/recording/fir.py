@@ -1,4 +1,4 @@
-"""`upfirdn2d`, the resampling of NCSN++, which on a GPU is an extension that cannot be recorded."""
+"""A recordable `upfirdn2d`, the resampling of NCSN++, whose GPU extension cannot be recorded."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ def upfirdn2d(x: Tensor, kernel: Tensor, up: int, down: int, pad: Sequence[int])
 
 
 def bound_arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, ...] | None:
-    """The arguments of our `upfirdn2d`, if this call to a function of that name has its form."""
+    """This call's arguments as our `upfirdn2d` takes them, or None if they have another form."""
     try:
         bound = inspect.signature(function).bind(*args, **kwargs)
         bound.apply_defaults()
@@ -39,7 +39,10 @@ def bound_arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> tup
 def agrees_with_ours(
     function: Callable[..., Any], device: torch.device, kernel_shape: Sequence[int], *options: Any
 ) -> bool:
-    """Compares the two on a random image and kernel, so that a name alone is never trusted."""
+    """Whether `function` matches our `upfirdn2d` on a random image and kernel.
+
+    Its name alone does not show what it computes. `options` are `up`, `down` and `pad`.
+    """
     generator, (up, down, pad) = torch.Generator().manual_seed(0), options
     x, kernel = (
         torch.randn(shape, generator=generator, dtype=torch.float32).to(device)

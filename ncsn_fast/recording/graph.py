@@ -28,10 +28,10 @@ class Node:
     args: Sequence[Any] = ()
     inputs: tuple["Node", ...] = ()
     is_constant = True  # whether it is the same for all arguments of the module
-    depth = 0  # the most convolutions on any way to it
+    depth = 0  # the most convolutions on any path that leads to it
 
     def __init__(self, result: Any) -> None:
-        """`result` is a tensor of this node's shape and type, or a list of such."""
+        """`result` is a tensor with this node's shape and dtype, or a list of such tensors."""
         is_list = not isinstance(result, Tensor)
         self.kwargs: dict[str, Any] = {}
         self.items: list[Tensor] = result if is_list else []
@@ -51,9 +51,11 @@ class Node:
         return frozenset(node for node in ordered([self]) if isinstance(node, Weight))
 
     def is_a(self, *packets: Any) -> bool:
+        """Whether its operation is any overload of one of these, such as `aten.add`."""
         return self.packet in packets
 
     def meta(self) -> Any:
+        """A meta tensor with this node's shape and dtype, or a list of them."""
         return self.items or torch.empty(self.shape, dtype=self.dtype, device=META)
 
 
@@ -81,6 +83,7 @@ _lock = threading.RLock()
 
 
 def _shared(key: Hashable, kind: type[Node], result: Callable[[], Any], **fields: Any) -> Any:
+    """The node that has this key, which is created if there is none yet."""
     with _lock:
         node = _nodes.get(key)
         if node is None:
@@ -98,7 +101,7 @@ def weight_node(tensor: Tensor) -> Weight:
 
 
 def literal_node(tensor: Tensor, device: torch.device) -> Literal:
-    """Holds a copy of the tensor, on the device that the graph runs on."""
+    """The node for a fixed tensor. It holds a copy, on the device that the graph runs on."""
     copy = tensor.detach().to(device, copy=True)
     is_small = copy.numel() <= MOST_LITERAL_VALUES_TO_COMPARE
     key = Literal, as_key(copy), device, repr(tensor.tolist()) if is_small else id(copy)
@@ -122,7 +125,7 @@ def _as_meta(argument: Node | torch.device) -> Any:
 def call_with_result(
     op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Callable[[], Any]
 ) -> Node:
-    """As `call`, where `result` gives a meta tensor like the operation's result."""
+    """Like `call`, but takes the result's shape and dtype from the tensor `result()`."""
     inputs = tuple(found_in([args, kwargs], Node))
     return _shared(  # type: ignore[no-any-return]
         (op, as_key([args, kwargs]), torch.get_default_dtype()),
@@ -164,7 +167,7 @@ def ordered(outputs: Iterable[Node], given: Collection[Node] = ()) -> list[Node]
 
 
 class Evaluator:
-    """Computes some nodes in plain PyTorch from the values of others."""
+    """Computes the `outputs` in plain PyTorch from the values of the nodes `given`."""
 
     def __init__(self, outputs: Sequence[Node], given: Sequence[Node]) -> None:
         self.outputs, self.given = outputs, given

@@ -29,7 +29,7 @@ class OperationMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch would import its whole compiler
+        return False  # True would make torch import its whole compiler
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.recorder.is_busy = True
@@ -40,7 +40,7 @@ class OperationMode(TorchDispatchMode):
 
 
 class FunctionMode(TorchFunctionMode):
-    """Makes meta tensors seem to be on the real device, and sees what passes ATen by."""
+    """Makes meta tensors seem to be on the real device, and handles calls that bypass ATen."""
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, device = recorder, recorder.device
@@ -70,7 +70,11 @@ class FunctionMode(TorchFunctionMode):
         return self._method(function, name, args, kwargs)
 
     def _check(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
-        """For a method of a placeholder or a weight."""
+        """Refuse a method that reads the tensor's values or moves it to another type of device.
+
+        The tensor is not a literal. If it is a real one, such as a weight, it is also noted as
+        held, since Python may be reading its shape.
+        """
         recorder = self.recorder
         if name in READ_VALUES:
             recorder.refuse(f"its Python code reads a tensor's values, by {name}")
@@ -82,6 +86,7 @@ class FunctionMode(TorchFunctionMode):
             recorder.held[id(args[0])] = args[0]
 
     def _attribute(self, descriptor: Any, tensor: Tensor) -> Any:
+        """Read a tensor's attribute, giving the device and dtype that the graph will run with."""
         recorder, read = self.recorder, partial(descriptor.__get__, tensor)
         if tensor.is_meta and descriptor in self.answers:
             return self.answers[descriptor]
@@ -94,9 +99,12 @@ class FunctionMode(TorchFunctionMode):
         return read()
 
     def _method(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Some methods would make a meta tensor of a Python list, or name the meta device."""
+        """Call a tensor's method, with arguments changed where a meta tensor would mislead it.
+
+        Some methods would turn a Python list into a meta tensor, or report the meta device.
+        """
         tensor, device = args[0], self.recorder.device
-        if name == "__getitem__" and _is_one_index(args[1]):  # whose value torch would read
+        if name == "__getitem__" and _is_one_index(args[1]):  # torch would read a 0-d index's value
             return tensor[args[1][None]][0]
         if name in ("__getitem__", "__setitem__"):
             index = tuple(map(_as_index, args[1])) if type(args[1]) is tuple else _as_index(args[1])
@@ -107,7 +115,7 @@ class FunctionMode(TorchFunctionMode):
 
 
 def _needs_only_its_kind(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether a method reads nothing of its tensor but the type and the device."""
+    """Whether a method reads nothing of its tensor but the dtype and the device."""
     is_new = name in ("new", "new_tensor") and not found_in(args[1:], Tensor)
     return is_new or (name in ("type", "get_device") and len(args) == 1 and not kwargs)
 

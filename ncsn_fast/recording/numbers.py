@@ -19,18 +19,21 @@ class NeedsValue(BaseException):
 
 
 class Number:
-    """Stands for an int or a float. It may become a tensor, or scale or shift one."""
+    """A stand-in for an int or float argument, while a call is recorded.
+
+    It may become a tensor, or scale or shift one. Other uses raise `NeedsValue`.
+    """
 
     def __init__(self, kind: type, placeholder: Tensor) -> None:
         self.kind, self.placeholder = kind, placeholder
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return self.kind  # which `isinstance` believes
+        return self.kind  # so that `isinstance` takes it for an int or a float
 
     @classmethod
     def __torch_function__(cls, *_: Any) -> Any:
-        """Its presence makes torch pass the call to the recorder's function mode."""
+        """Decline the call. Defining this makes torch pass it to the recorder's function mode."""
         return NotImplemented
 
     def __getattr__(self, name: str) -> Any:
@@ -55,13 +58,17 @@ for _name in OPERATORS.split():
 
 
 def as_tensor(number: float) -> Tensor:
-    """The graph's input for this argument, which loses none of its digits."""
+    """The graph's input for a number: an int64 or float64 tensor, so that no digit is lost."""
     kind = torch.int64 if isinstance(number, int | np.integer) else torch.float64
     return torch.tensor(number, dtype=kind, device="cpu")
 
 
 def with_numbers_as_tensors(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The result of a torch function that was given a `Number`."""
+    """Call a torch function with each `Number` replaced by its placeholder tensor.
+
+    Raises `NeedsValue` unless the function makes a tensor of the number, or does arithmetic on it
+    with a floating-point tensor.
+    """
     number, *others = found_in([args, kwargs], Number)
     natural = torch.as_tensor(number.kind(0)).dtype
     if not others and function in (torch.tensor, torch.as_tensor, torch.full):
@@ -71,7 +78,7 @@ def with_numbers_as_tensors(function: Any, args: Sequence[Any], kwargs: dict[str
             shape = args[0] if function is torch.full else [1] * is_listed
             return number.placeholder.to(kwargs.get("dtype") or natural).expand(shape).clone()
     tensors = found_in(args, Tensor)
-    # With such a tensor, one of no dimensions follows the same type rules as a number.
+    # Next to a floating-point tensor, a 0-d tensor follows the same dtype rules as a number.
     if function.__name__ in ARITHMETIC and tensors and tensors[0].is_floating_point():
         operands = replaced(args, Number, lambda number: number.placeholder)
         return function(*operands, **kwargs).to(tensors[0].dtype)

@@ -21,18 +21,22 @@ PURE_PACKAGES = {
     *("_typing", "torch", "numpy"),
 }
 IMPURE_FUNCTIONS = {"print", "input", "breakpoint", "set_eval_frame", "manual_seed"}
-IMPURE_FUNCTIONS |= {"is_inference_mode_enabled"}  # which is always off in the recording thread
-# The observer looks away while one of these runs, and does not follow the names in the others.
+IMPURE_FUNCTIONS |= {"is_inference_mode_enabled"}  # it is always False in the recording thread
+# The observer ignores these functions, and everything that they call.
 RECORDERS_OWN = {
     FunctionMode.__torch_function__.__code__,
     OperationMode.__torch_dispatch__.__code__,
     Substitutes.record_upfirdn2d.__code__,
 }
+# It ignores the code of these modules too, but does observe the Python functions that they call.
 CALLING_ON = {"ncsn_fast.recording.substitutes", __name__}
 
 
 class Observer:
-    """Hears of every call through `sys.setprofile`."""
+    """A profile function, for `sys.setprofile`, that sees each call made during a recording.
+
+    It passes Python frames to `state`, and refuses C functions that are not known to be pure.
+    """
 
     def __init__(self, recorder: Recorder, state: PythonState) -> None:
         self.recorder, self.state = recorder, state
@@ -50,7 +54,7 @@ class Observer:
             self.substitutes.restore()
 
     def __call__(self, frame: FrameType, event: str, subject: Any) -> None:
-        """`subject` is the value that is returned, or the C function that is called."""
+        """Handle one profile event. `subject` is the returned value or the called C function."""
         if self.own_frame is not None:
             if frame is self.own_frame and event == "return":
                 self.own_frame = None
@@ -84,13 +88,16 @@ class Observer:
 
 
 def _may_see_a_numbers_type(frame: FrameType) -> bool:
-    """`isinstance` believes what a `Number` says, but `type` does not."""
+    """Whether the frame holds a `Number` and uses the built-in `type`.
+
+    `isinstance` takes a `Number` for an int or a float, but `type` would give its real class.
+    """
     loaded = (op.argval for op in dis.get_instructions(frame.f_code) if op.opname == "LOAD_GLOBAL")
     return any(type(value) is Number for value in frame.f_locals.values()) and "type" in loaded
 
 
 def _package_of(function: Any) -> str:
-    """Where a C function, or the class that defines a C method, comes from."""
+    """The top-level package of a C function, or of the class that defines a C method."""
     home = function.__module__
     if home is None:
         owner = function.__self__

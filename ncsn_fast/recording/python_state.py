@@ -37,16 +37,17 @@ COMPUTE_NAMES = {"getattr", "setattr", "hasattr", "vars", "__dict__", "attrgette
 LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy"}
 CONTAINERS = (dict, list, set, deque)
 IMMUTABLE = (int, float, complex, str, bytes, range, type(None), torch.dtype, torch.device)
-FROZEN_DICTS = (MappingProxyType, getattr(builtins, "frozendict", None))  # which is new in 3.15
+FROZEN_DICTS = (MappingProxyType, getattr(builtins, "frozendict", None))  # new in Python 3.15
 WRAPPERS = (functools.partial, property, staticmethod, classmethod, *FROZEN_DICTS)
 HIDDEN_STATE = (Iterator, threading.local, type(threading.RLock()), torch.jit.ScriptModule)
 IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 
 
 def keeps_own_tables(module_name: object) -> bool:
-    """Whether it is a library whose globals, such as `sys.modules`, change at any time.
+    """Whether the module is in the standard library, torch or NumPy, but not under `torch.nn`.
 
-    Those of `torch.nn` are watched like a user's, since they hold the global hooks and caches.
+    Such a library's globals, as with `sys.modules`, change at any time. Those under `torch.nn` are
+    watched like a user's, since they hold the global hooks and caches.
     """
     name = str(module_name)
     return name.partition(".")[0] in LIBRARIES and not name.startswith("torch.nn.")
@@ -56,31 +57,37 @@ def keeps_own_tables(module_name: object) -> bool:
 class Namespace:
     """The attributes of an object or a class, or the globals of a Python module."""
 
-    live: dict[str, Any]
-    before: dict[str, Any]
+    live: dict[str, Any]  # the owner's own dict
+    before: dict[str, Any]  # a copy from when it was first reached
     owner_class: type | None = None  # a class's attributes can be written only through it
-    is_globals: bool = False  # these come and go freely, and only named ones matter
-    is_open: bool = False  # all of its names are followed
+    is_globals: bool = False  # globals come and go, so only those that the code names matter
+    is_open: bool = False  # whether all of its names are followed
 
 
 class PythonState:
-    """Give `enter` each frame as it starts. Each object is copied before any code can reach it."""
+    """Collects the Python objects that the running code can reach, with their earlier contents.
+
+    Call `enter` with each frame as it starts, so that each object is copied before any code can
+    change it. To follow a name is to watch that entry of a namespace, and the object that it holds.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.names = {"__call__"}
         self.codes: dict[CodeType, bool] = {}  # whether each computes names
         self.namespaces: dict[int, Namespace] = {}  # by their owner's id
-        self.holders: defaultdict[str, list[Namespace]] = defaultdict(list)  # of names not yet used
+        # For each name that no code has used yet, the namespaces that have it.
+        self.holders: defaultdict[str, list[Namespace]] = defaultdict(list)
         self.entries: dict[tuple[int, str], tuple[Namespace, str]] = {}
-        self.visited: dict[int, object] = {id(module): None}  # the module must be free to go
+        # The module's entry is None, so that it does not keep the module alive.
+        self.visited: dict[int, object] = {id(module): None}
         self.opened: set[int] = set()
         self.structures: list[object] = []  # objects whose class or parts could be replaced
-        # Each of these comes with what it held before.
+        # These five lists pair each object with what it held before the call.
         self.containers: list[tuple[Any, list[Any]]] = []
         self.slots: list[tuple[object, MemberDescriptorType, Any]] = []
         self.arrays: list[tuple[np.ndarray, bytes]] = []
-        self.generators: list[tuple[Any, Any]] = []  # NumPy's
-        self.caches: list[tuple[Any, int]] = []  # from `functools`, with their misses
+        self.generators: list[tuple[Any, Any]] = []  # NumPy's bit generators
+        self.caches: list[tuple[Any, int]] = []  # `functools` caches, with their miss counts
         self.hidden: str | None = None  # the type of an object whose state cannot be seen
         self.module_class = type(module)
         self._add_namespace(module, vars(module))
@@ -95,12 +102,16 @@ class PythonState:
         return list(self.entries.values())[count:] if len(self.entries) > count else []
 
     def hand_to(self, frame: FrameType, values: Sequence[Any] | None = None) -> None:
-        """The frame has these values, or else its variables, and may compute names in them."""
+        """If the frame's code computes names, follow every attribute of `values`.
+
+        By default the values are the frame's local variables.
+        """
         if self.codes.get(frame.f_code):
             for value in frame.f_locals.values() if values is None else values:
                 self._open(value)
 
     def _read_code(self, code: CodeType, globals_: dict[str, Any]) -> None:
+        """Follow every name that this code holds, and note whether it also computes names."""
         home = str(globals_.get("__name__"))
         # torch computes only the names of layers and weights, which are all watched anyway.
         is_torchs = home.partition(".")[0] == "torch"
@@ -186,7 +197,7 @@ class PythonState:
         return parts if is_plain else [*parts, kind]
 
     def _contents(self, value: Any) -> list[Any]:
-        """What an object holds apart from its attributes. Whatever of that can change is copied."""
+        """The objects that `value` holds apart from its attributes. Copies what can change."""
         kind = type(value)
         if isinstance(value, CONTAINERS) or kind is CellType:
             self.containers.append((value, held := contents_of(value)))
@@ -230,6 +241,7 @@ def held_in(owner: object, slot: MemberDescriptorType) -> Any:
 
 
 def contents_of(container: Any) -> list[Any]:
+    """A container's items as a list. A dict gives all its keys, and then all its values."""
     if type(container) is CellType:
         return gc.get_referents(container)
     if isinstance(container, dict):

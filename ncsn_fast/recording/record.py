@@ -1,4 +1,4 @@
-"""`record`: the graph of one call to a module, or the reason why it has none."""
+"""Records one call to a module, giving its graph or the reason why it has none."""
 
 import copy
 import dataclasses
@@ -41,7 +41,7 @@ class Graph:
     device: torch.device
     inputs: tuple[Input, ...]
     outputs: tuple[Node, ...]
-    result: Any  # the module's own, with the outputs in the places of its tensors
+    result: Any  # what the module returned, with a node in place of each tensor
     hides_gradients: bool  # autograd on this graph might not give the module's own gradients
 
     @cached_property
@@ -58,13 +58,14 @@ class Graph:
         return [set(ordered([output], self.detached)) for output in self.outputs]
 
     def result_from(self, tensors: Sequence[Tensor]) -> Any:
+        """Rebuild what the module returns from one tensor for each of the `outputs`."""
         if isinstance(self.result, Node):
             return tensors[0]
         values = dict(zip(self.outputs, tensors, strict=True))
         unused = dict(values)
 
         def fill(leaf: Any) -> Any:
-            """Outputs that are equal are one node, but must not be one tensor."""
+            """The tensor for a leaf. A repeated node gets a copy, so that results stay distinct."""
             if not isinstance(leaf, Node):
                 return leaf
             return unused.pop(leaf) if leaf in unused else values[leaf].clone()
@@ -73,12 +74,15 @@ class Graph:
 
 
 class Recording:
-    """A call's graph, or else `refusal`, and all that has to stay the same for it to hold."""
+    """A call's graph, with all that has to stay the same for the graph to remain valid.
+
+    If the call cannot be recorded, `graph` is None and `refusal` says why.
+    """
 
     def __init__(self, module: nn.Module, call: Call, takes_numbers: bool) -> None:
         self.fixed_numbers = None if takes_numbers else as_key(call.numbers)
         self.graph: Graph | None = None
-        self.error: Exception | None = None  # that the module raised
+        self.error: Exception | None = None  # what the module raised, if anything
         recorder, state = Recorder(call), PythonState(module)
         observer = Observer(recorder, state)
         try:
@@ -91,7 +95,7 @@ class Recording:
         finally:
             changed = undo_changes(state)
         self.refusal = recorder.refusal or (changed and f"it changes {changed} as it runs")
-        # A cache that fills, or an import, happens in the first real call alone.
+        # Only the first real call fills a cache or imports, so a later recording may succeed.
         self.may_pass_later = observer.imports or bool(changed)
         if not self.refusal:
             self.graph = graph
@@ -104,7 +108,7 @@ class Recording:
             weight.name = names.get(id(weight.tensor), "")
 
     def is_current(self, module: nn.Module) -> bool:
-        """Whether recording again would give the same. The weights' values may differ."""
+        """Whether recording again would give the same result. The weights' values may differ."""
         return (
             not self.may_pass_later
             and self.snapshot.is_unchanged(module)
@@ -113,7 +117,10 @@ class Recording:
         )
 
     def serves(self, call: Call) -> bool:
-        """For a call with the same signature."""
+        """Whether this recording holds for the numbers and tensor values of `call`.
+
+        The call must have the same signature as the recorded one.
+        """
         if self.fixed_numbers is not None and self.fixed_numbers != as_key(call.numbers):
             return False
         if call.has_values != self.had_values and (self.conditions or self.refusal):
@@ -126,7 +133,7 @@ class Recording:
 
 
 def record(module: nn.Module, call: Call) -> Recording:
-    """Runs the module's `forward` on tensors with no values, and leaves the module as it was."""
+    """Record a call by running `forward` on meta tensors, and leave the module as it was."""
 
     def attempt() -> Recording:
         torch.set_grad_enabled(call.has_gradients)
@@ -143,6 +150,7 @@ def record(module: nn.Module, call: Call) -> Recording:
 
 
 def _record_graph(module: nn.Module, call: Call, takes_numbers: bool, observer: Observer) -> Graph:
+    """Run the module on placeholders under observation, and return the graph that it makes."""
     recorder, given = observer.recorder, call.numbers if takes_numbers else []
     examples = [*call.tensors, *map(numbers.as_tensor, given)]
     inputs = [input_node(k, example, call.device) for k, example in enumerate(examples)]

@@ -29,16 +29,19 @@ from ncsn_fast.recording.shapes import (
 # The graph may be run on other strides than it was recorded with, where a `view` could fail.
 SAFER_FORMS = {aten.view.default: aten.reshape.default, aten.detach_.default: aten.detach.default}
 RETURN_VALUES = {aten.item, aten._local_scalar_dense, aten.is_nonzero, aten.equal, aten.allclose}
-# Whether an operation draws random numbers, or updates running statistics, can depend on these.
+# Arguments that can switch off an operation's random draws, or its update of running statistics.
 SWITCHES = ("train", "training", "use_input_stats", "p", "dropout_p")
 
 
 class Unrecordable(BaseException):
-    """The module does something that a graph cannot hold. Its own `except` clauses let this by."""
+    """Raised when the module does something that a graph cannot hold.
+
+    It is a `BaseException`, so that an `except Exception` in the module does not catch it.
+    """
 
 
 class Condition:
-    """A number that Python has read, as a function of the graph's inputs."""
+    """Recomputes, from the graph's inputs, a value that the module's Python code has read."""
 
     def __init__(self, node: Node, inputs: list[Node], device: torch.device) -> None:
         self.weights, self.device = list(node.weights), device
@@ -55,12 +58,13 @@ class Recorder:
     def __init__(self, call: Call) -> None:
         self.device, self.in_float32 = call.device, call.in_float32
         self.arguments: dict[Node, Tensor] = {}  # the inputs, if the call has their values
-        self.conditions: list[tuple[Condition, Any]] = []  # on those, with each one's result
+        self.conditions: list[tuple[Condition, Any]] = []  # each with its result on those inputs
         self.aliases: dict[int, Alias] = {}  # by the tensor's id
         self.literal_memory: dict[int, list[Tensor]] = {}  # each storage's root and views
         self.weights: dict[Weight, None] = {}
         self.held: dict[int, Tensor] = {}  # the weights, and others whose shape Python has read
-        self.values_read: list[tuple[Callable[[], Any], Any]] = []  # of weights, and each result
+        # Each function that reads a value from the weights, with the result that it gave.
+        self.values_read: list[tuple[Callable[[], Any], Any]] = []
         self.has_gradients = torch.is_grad_enabled()
         self.hides_gradients = False  # autograd on the graph might not give the module's own
         self.has_numbers = self.is_busy = False
@@ -81,12 +85,15 @@ class Recorder:
         return self._alias(tensor).node
 
     def dtype_of(self, tensor: Tensor) -> torch.dtype:
-        """The type that the graph reads it in."""
+        """The dtype in which the graph reads this tensor."""
         widens = self.in_float32 and tensor.is_floating_point() and not tensor.is_meta
         return torch.float32 if widens and not self.is_literal(tensor) else tensor.dtype
 
     def guard(self, read: Callable[[], Any]) -> Any:
-        """A value that may steer Python. Every call reads it again, and compares."""
+        """Return `read()`, and keep both so that every later call can read again and compare.
+
+        This is for a value that may steer the module's Python code.
+        """
         self.values_read.append((read, value := read()))
         return value
 
@@ -102,6 +109,7 @@ class Recorder:
         return self.aliases.get(id(tensor)) or self._from_outside(tensor)
 
     def _from_outside(self, tensor: Tensor) -> Alias:
+        """The alias for a real tensor that the graph has not met: a literal or a weight."""
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
             self.refuse(f"it holds a {type(tensor).__name__} with the layout {tensor.layout}")
         if self.is_literal(tensor):  # `forward` may yet write to it, so it is not remembered
@@ -158,6 +166,7 @@ class Recorder:
         return result
 
     def _check(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Refuse an operation that a graph cannot hold, such as one that draws random numbers."""
         name, is_random = _traits(op)
         if is_random or name in ("batch_norm", "instance_norm"):
             expected = op._schema.arguments
@@ -182,7 +191,7 @@ class Recorder:
         return result
 
     def _stop_computing(self, literal: Tensor) -> None:
-        """A recorded value is about to be written to it, so it and its views become nodes."""
+        """Turn a literal and its views into nodes, before a recorded value is written to it."""
         views = self.literal_memory[_storage(literal)]
         memory = self._from_outside(views[0]).memory
         for view in views:
@@ -190,7 +199,10 @@ class Recorder:
             self._note(view, meta, self._from_outside(view).node, memory)
 
     def _read_value(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A value from before any convolution is cheap enough to compute again on every call."""
+        """Compute a value that Python asks for, as by `item`, and check it on later calls.
+
+        It must be a constant or come before any convolution, to be cheap to compute on every call.
+        """
         node = graph.call_with_result(op, args, kwargs, lambda: torch.empty((), device=META))
         if node.is_constant:
             return self.guard(partial(graph.evaluate, node, self.device))
@@ -218,7 +230,7 @@ def _may_have_gradient(node: Node) -> bool:
 
 @cache
 def _traits(op: Any) -> tuple[str, bool]:
-    """Its name, and whether it may draw random numbers."""
+    """The operation's name, and whether it may draw random numbers."""
     return op.overloadpacket.__name__, torch.Tag.nondeterministic_seeded in op.tags
 
 
@@ -227,7 +239,10 @@ def _storage(tensor: Tensor) -> int:
 
 
 def _as_zeros(tensor: Tensor, device: torch.device) -> Node | None:
-    """Sums often start from zeros as large as a feature map, which are better not kept."""
+    """An `aten.zeros` node for an all-zero tensor of three or more dimensions, or else None.
+
+    Sums often start from zeros as large as a feature map, which would waste memory as a literal.
+    """
     if tensor.ndim < 3 or tensor.any():
         return None
     return call(aten.zeros.default, list(tensor.shape), dtype=tensor.dtype, device=device)

@@ -32,7 +32,7 @@ def meta_like(tensor: Tensor, device: torch.device | str = META) -> Tensor:
 
 
 def replaced(values: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
-    """A list or a dict of arguments, with `replace` applied to each of this kind, at any depth."""
+    """A copy of a list or dict, with `replace` applied to each instance of `kind`, at any depth."""
     if type(values) is dict:
         return values and dict(zip(values, replaced(values.values(), kind, replace), strict=True))
     return [
@@ -46,7 +46,7 @@ def replaced(values: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
 
 
 def found_in(values: Any, kind: Any) -> list[Any]:
-    """The arguments of this kind, at any depth."""
+    """The instances of `kind` in a list, tuple or dict, at any depth."""
     found = []
     for value in values.values() if type(values) is dict else values:
         if isinstance(value, kind):
@@ -57,7 +57,10 @@ def found_in(values: Any, kind: Any) -> list[Any]:
 
 
 def as_key(value: Any) -> Hashable:
-    """Arguments in a form for a dict's key, in which 1, 1.0 and True differ."""
+    """A hashable form of the arguments, in which 1, 1.0 and True differ.
+
+    A tensor counts only by its shape, strides and dtype.
+    """
     if (kind := type(value)) in NESTED:
         items = value.items() if kind is dict else value
         return tuple([item if type(item) is int else as_key(item) for item in items])
@@ -76,7 +79,7 @@ def may_alias(op: Any) -> bool:
 
 
 def run_on_meta(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The result on meta tensors and the meta device. Layers repeat, so shapes are cached."""
+    """The operation's result on meta tensors. Layers repeat, so the results' shapes are cached."""
     if may_alias(op) and not op._schema.is_mutable:
         return op(*args, **kwargs)
     cached = _cache_entry(op, as_key([args, kwargs]), torch.get_default_dtype())
@@ -89,12 +92,14 @@ def run_on_meta(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 @lru_cache(maxsize=4096)
 def _cache_entry(*key: Hashable) -> list[Any]:
+    """The cache's list for this key. It starts empty, and the caller fills it."""
     return []
 
 
 def _run_on_zeros(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A tensor like the operation's result, found by a quick run on the CPU, or else None."""
     operands, packet = found_in([args, kwargs], Tensor), getattr(op, "overloadpacket", None)
-    if op is aten.conv2d.default and args[0].ndim == 4:  # of no images, which takes no time
+    if op is aten.conv2d.default and args[0].ndim == 4:  # an empty batch takes no time
         x, *rest = replaced(args, Tensor, lambda t: meta_like(t[:0] if t is args[0] else t, "cpu"))
         shape = len(args[0]), *op(x, *rest, **kwargs).shape[1:]
         is_last = any(t.stride(1) == 1 and not t.is_contiguous() for t in args[:2])

@@ -12,14 +12,17 @@ from ncsn_fast.recording.python_state import ABSENT, PythonState
 
 
 class Snapshot:
-    """A finished `PythonState`, laid out so that a check runs no Python code for each object."""
+    """A finished `PythonState`, laid out for a fast check that none of its objects has changed.
+
+    The check compares flat lists, so that it runs no Python code for each object.
+    """
 
     def __init__(self, state: PythonState) -> None:
         self.module_class, self.arrays = state.module_class, state.arrays
         self.tables = [namespace.live for namespace, _ in state.entries.values()]
         self.names = [name for _, name in state.entries.values()]
         containers = [container for container, _ in state.containers]
-        # Most are tables of hooks that are empty, and it is quicker to see that than to walk them.
+        # Most containers are empty tables of hooks, which are quicker to test than to walk.
         self.empty = [whole for whole in containers if type(whole) is OrderedDict and not whole]
         containers = [whole for whole in containers if type(whole) is not OrderedDict or whole]
         self.wholes = [*containers, *state.structures]

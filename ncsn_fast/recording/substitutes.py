@@ -1,4 +1,4 @@
-"""Functions that cannot be recorded, and are replaced for as long as a recording lasts."""
+"""Replaces functions that cannot be recorded, for as long as a recording lasts."""
 
 import sys
 from collections.abc import Callable
@@ -24,7 +24,11 @@ CHECKPOINT_OPTIONS = (
 
 
 class Substitutes:
-    """Only the thread whose profile function is `observer` gets them."""
+    """Replaces `upfirdn2d` and torch's `checkpoint` in the globals that the module uses.
+
+    Only the thread whose profile function is `observer` gets the replacements. Other threads still
+    reach the originals.
+    """
 
     def __init__(self, recorder: Recorder, observer: object) -> None:
         self.recorder, self.observer = recorder, observer
@@ -32,7 +36,7 @@ class Substitutes:
         self.agreements: dict[Any, bool] = {}
 
     def offer(self, namespace: Namespace, name: str) -> None:
-        """Replace the global of this name, if it is such a function."""
+        """Replace the global of this name, if it is `upfirdn2d` or `checkpoint`."""
         original = namespace.before.get(name)
         is_fir = name in fir.NAMES and callable(original)
         if not namespace.is_globals or not (is_fir or original is checkpoint):
@@ -51,7 +55,10 @@ class Substitutes:
             namespace.live[name] = namespace.before[name]
 
     def _checkpoint(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """It only saves memory in a backward pass, which is then left to the module."""
+        """Call `function` directly, in place of `torch.utils.checkpoint.checkpoint`.
+
+        A checkpoint only saves memory in the backward pass, so that pass is left to the module.
+        """
         self.recorder.hides_gradients = True
         return function(*args, **{k: v for k, v in kwargs.items() if k not in CHECKPOINT_OPTIONS})
 
@@ -60,7 +67,7 @@ class Substitutes:
         return original(*args, **kwargs) if result is None else result
 
     def record_upfirdn2d(self, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """None if the original computes something else."""
+        """Record the call as our `upfirdn2d`, or return None if `original` is not equivalent."""
         if (arguments := fir.bound_arguments(original, args, kwargs)) is None:
             return None
         device, options = self.recorder.device, (tuple(arguments[1].shape), *arguments[2:])

@@ -7,7 +7,10 @@ import torch
 
 
 def in_new_thread[Result](function: Callable[[], Result], device: torch.device) -> Future[Result]:
-    """Returns when it is done. A GPU is made current, with the caller's stream."""
+    """Run the function in a new thread, wait for it, and return its finished future.
+
+    If `device` is a GPU, the thread makes it current and uses the caller's stream.
+    """
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def run() -> Result:

@@ -1,4 +1,4 @@
-"""Takes back whatever a recorded call changed, which was done with tensors that have no values."""
+"""Undoes a recorded call's changes to Python state, since it ran on tensors with no values."""
 
 from operator import is_
 from types import CellType
@@ -15,7 +15,7 @@ DERIVED_FROM = ("_orig", "_g")
 
 
 def undo_changes(state: PythonState) -> str | None:
-    """Names one thing that was changed, if there is any."""
+    """Restore every watched object, and return the name of one that had changed, or None."""
     changed = []
     for namespace, name, old in _changed_entries(state):
         _assign(namespace, name, old)
@@ -47,7 +47,10 @@ def undo_changes(state: PythonState) -> str | None:
 
 
 def _changed_entries(state: PythonState) -> list[tuple[Namespace, str, Any]]:
-    """Only those that the code could have written, since other threads may change the rest."""
+    """The namespace, name and old value of each attribute or global that has changed.
+
+    Only entries that the recorded code could have written count. Other threads may change the rest.
+    """
     places = dict(state.entries)
     for namespace in state.namespaces.values():
         for name, value in () if namespace.is_globals else list(namespace.live.items()):

@@ -1,4 +1,4 @@
-"""A program with the graph that replays it."""
+"""Pairs a program with its replay, which on a GPU is a captured CUDA graph."""
 
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class Work(NamedTuple):
     plan: Plan
     precision: str
     chunk: int  # the most images that a fused stage takes at a time
-    update: UpdateKind | None = None  # what follows the plan, if that is a chain's score
+    update: UpdateKind | None = None  # the sampler's update after the plan, in a sampling step
 
 
 class CapturedProgram:
@@ -30,7 +30,7 @@ class CapturedProgram:
         self.state: ChainState | None = None
         # Recorded after each use, since the next caller may be on another stream.
         self.done = torch.cuda.Event() if backend.device.type == "cuda" else None
-        self.forward_pass: object = None  # the one whose values a backward pass would find here
+        self.forward_pass: object = None  # the `ForwardPass` whose values the buffers now hold
         if work.update is None:
             self.passes = [backend.capture(half.run) for half in program.halves or [program]]
             self.replay: Action = partial(run_all, self.passes)

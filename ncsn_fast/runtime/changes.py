@@ -1,4 +1,4 @@
-"""Notices a change to any weight's values, on every call and whatever the clock says."""
+"""Detects a change to any weight's values, by hashing the weights on every call."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -29,7 +29,10 @@ class ValueWatch:
         self.hashes: list[Tensor] | None = None
 
     def digests_if_changed(self) -> dict[Weight, bytes] | None:
-        """Each weight's hash, if any has changed since the last call. The first call has them."""
+        """Each weight's hash, or None if nothing has changed since the last call.
+
+        The first call always returns the hashes.
+        """
         before, self.hashes = self.hashes, (hashes := [hasher() for hasher in self.hashers])
         if before is not None and all(map(torch.equal, before, hashes)):
             return None

@@ -8,7 +8,10 @@ from ncsn_fast.backends.failures import is_out_of_memory
 def in_chunks[Result](
     count: int, limit: int, work: Callable[[slice], Result], free_memory: Callable[[], None]
 ) -> Iterator[tuple[slice, Result]]:
-    """Chunks are as even as they can be, so that a run needs two sizes at most."""
+    """Yield each slice of `count` items with `work(slice)`, in chunks of at most `limit`.
+
+    The chunks are as even as they can be, so that one limit needs two sizes at most.
+    """
     start = 0
 
     def attempt(most: int) -> tuple[slice, Result]:
@@ -25,7 +28,10 @@ def in_chunks[Result](
 def within_memory[Result](
     limit: int, attempt: Callable[[int], Result], free_memory: Callable[[], None]
 ) -> tuple[Result, int]:
-    """`attempt(limit)`, with the limit halved for as long as memory runs out, and that limit."""
+    """Call `attempt(limit)`, halving the limit each time that memory runs out.
+
+    Returns the result and the limit that worked.
+    """
     freed = False
     while True:
         try:
@@ -36,4 +42,4 @@ def within_memory[Result](
             if limit == 1 and freed:
                 raise MemoryError("the device has too little free memory for one image") from error
             limit, freed = max(1, limit // 2), True
-        free_memory()  # out here, where the traceback no longer holds the failed chunk's buffers
+        free_memory()  # after `except`, when the traceback no longer holds the failed buffers

@@ -1,4 +1,4 @@
-"""A module compiled for one back end. It lives, and stays warm, as long as the module does."""
+"""A module compiled for one back end. It is kept ready for as long as the module lives."""
 
 import threading
 import warnings
@@ -27,7 +27,7 @@ from ncsn_fast.runtime.precision import PrecisionPolicy
 
 @contextmanager
 def running_on(choice: Choice) -> Iterator[None]:
-    """On the chosen device, with no autograd, autocast or inference mode of the caller's."""
+    """Make the chosen device current, and turn off autograd, autocast and inference mode."""
     device = choice.device
     current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     no_autocast = torch.autocast(device.type, enabled=False)
@@ -51,11 +51,12 @@ class CompiledModule:
         self.policy = PrecisionPolicy(choice.precision)  # for single calls; each chain has its own
         self.fallback_counts: Counter[str] = Counter()  # image-evaluations, by wider precision
         self.generation = 0  # counts the packings of the weights
-        self._pinned: dict[Work, CapturedProgram] = {}  # which a user's CUDA graph points into
-        self.packed_in_graphs: dict[Weight, Tensor] = {}  # with the memory that such a graph reads
+        self._pinned: dict[Work, CapturedProgram] = {}  # programs that users' CUDA graphs replay
+        # The weights that such a graph packs, each with the memory that the graph reads it from.
+        self.packed_in_graphs: dict[Weight, Tensor] = {}
         self._watch: ValueWatch | None = None
         self._digests: dict[Weight, bytes] = {}
-        self._unpacked: set[Weight] = set()  # changed, and kept here if the packing is interrupted
+        self._unpacked: set[Weight] = set()  # changed weights, kept until their packing finishes
         self._backends: dict[tuple[str, str], Backend] = {}  # by name and precision
         self._lock = threading.RLock()
 
@@ -66,7 +67,10 @@ class CompiledModule:
                 self.plans, self._watch = self.plans | {plan}, None
 
     def keep_only(self, plans: Collection[Plan]) -> None:
-        """Free all that only other plans need. The weights' memory may have moved meanwhile."""
+        """Free the programs and packed weights that only other plans need.
+
+        The watch on the weights is rebuilt too, since their memory may have moved.
+        """
         with self._lock:
             kept = {*plans, *(work.plan for work in self._pinned)}
             self.plans, self._watch = kept & self.plans, None
@@ -75,9 +79,10 @@ class CompiledModule:
                 backend.keep_only(kept)
 
     def refresh(self) -> int:
-        """Pack again those weights whose values have changed. Returns their generation.
+        """Repack the weights whose values have changed, and return the current generation.
 
-        A user's graph may have packed other values since, so with one they are always packed.
+        Weights that a user's CUDA graph packs are always repacked, since a replay may have packed
+        other values.
         """
         with self._lock:
             if self._watch is None:
@@ -103,10 +108,10 @@ class CompiledModule:
 
     @contextmanager
     def lease(self, work: Work, examples: list[Tensor]) -> Iterator[CapturedProgram]:
-        """A program that no other caller is using, ready for the current stream.
+        """Lend a program that no other caller is using, ready for the current stream.
 
-        A new one is tried on `examples`. Made-up labels might index past a table's end, and on a
-        GPU that would end the process's use of CUDA.
+        A new program first runs on `examples`, which are real inputs. Made-up labels might index
+        past a table's end, and on a GPU that would make CUDA unusable for the whole process.
         """
         with self.pool.lease(work, partial(self._build, work, examples)) as captured:
             if captured.done:
@@ -151,7 +156,7 @@ class CompiledModule:
             return self._backends[key]
 
     def _wait(self) -> None:
-        """After packing, since the next reader may be on another stream."""
+        """Wait for the GPU to finish packing, since the next reader may be on another stream."""
         if self.choice.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
 
@@ -170,12 +175,15 @@ class CompiledModule:
         with self._lock, saved_tensors_hooks(Tensor.detach, Tensor.detach):
             self._backend(work.precision).check_plan(work.plan)
             self.follow(work.plan)
-            self.refresh()  # so that what is packed now, and what was before, are of one time
+            self.refresh()  # so that older packed weights are as current as those packed now
             built = or_on_torch(self, build)
             self._wait()
             return built
 
 
 def _is_trained(tensor: Tensor) -> bool:
-    """Any other, such as a mask for attention, may well hold infinities."""
+    """Whether the tensor is a trainable floating-point weight, which has to be finite.
+
+    Other tensors, such as an attention mask, may hold infinities on purpose.
+    """
     return tensor.requires_grad and tensor.is_floating_point()

@@ -1,4 +1,4 @@
-"""One run of a plan, with current weights and safe from overflow."""
+"""Runs a plan once on current weights, and repeats it in a wider precision if it overflows."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -18,17 +18,20 @@ from ncsn_fast.runtime.precision import origin_of, read
 
 class Results(NamedTuple):
     outputs: list[Tensor]
-    handed_on: Tensor | None  # as `Program.handed_on`
+    handed_on: Tensor | None  # `Program.handed_on`: a sum that shows overflows in fused stages
 
     def are_finite(self) -> Tensor:
-        """An overflow anywhere makes one of them NaN or infinite."""
+        """Whether the outputs and `handed_on` have a finite sum, as a boolean tensor.
+
+        An overflow anywhere in the run makes one of them NaN or infinite.
+        """
         tensors = self.outputs if self.handed_on is None else [*self.outputs, self.handed_on]
         sums = [t.sum(dtype=torch.promote_types(t.dtype, torch.float32)) for t in tensors]
         return sum(sums[1:], sums[0]).isfinite()
 
 
 class ForwardPass:
-    """One run of a plan that a backward pass may follow."""
+    """Identifies one run of a plan, so that a backward pass can tell if its values remain."""
 
     precision = "fp32"
     generation = 0  # of the packed weights
@@ -45,7 +48,10 @@ def run_plan(
     frozen: bool,
     forward_pass: ForwardPass | None = None,
 ) -> list[Tensor]:
-    """The forward pass's outputs, as new contiguous tensors. `frozen` trusts the weights."""
+    """Run the plan's forward pass, and return its outputs as new contiguous tensors.
+
+    `frozen` skips the check for changed weights.
+    """
     device, forward_pass = compiled.choice.device, forward_pass or ForwardPass()
     run = partial(_run, compiled, plan, inputs, forward_pass, None)
     with running_on(compiled.choice):
@@ -57,7 +63,7 @@ def run_plan(
         compiled.follow(plan)
 
         def attempt(precision: str) -> Results:
-            # Checking afterwards lets a GPU work while the host prepares the check.
+            # On a GPU, run first and check the weights afterwards, so that the two overlap.
             generation = compiled.generation
             may_be_current = generation and device.type == "cuda" and not compiled.packed_in_graphs
             results = run(precision) if may_be_current else None
@@ -79,13 +85,16 @@ def run_backward(
     upstream: list[Tensor],
     forward_pass: ForwardPass,
 ) -> list[Tensor]:
-    """The gradients, in a wider precision than the forward pass's if that cannot hold them."""
+    """Run the plan's backward pass, and return the gradients.
+
+    It starts in the forward pass's precision, and widens it if that cannot hold the gradients.
+    """
     *narrow, widest = precisions_from(used := forward_pass.precision)
     with running_on(compiled.choice):
         if is_capturing(compiled.choice.device):
             return _run(compiled, plan, inputs, forward_pass, upstream, used).outputs
         if compiled.generation != forward_pass.generation:
-            # A call between the two passes has packed other weights, such as an average's.
+            # A call between the two passes has packed other weights, such as a moving average.
             compiled.refresh()
             forward_pass = ForwardPass()
         run = partial(_run, compiled, plan, inputs, forward_pass, upstream)
@@ -94,7 +103,7 @@ def run_backward(
             if read(results.are_finite()) == [True]:
                 break
             if not all(tensor.isfinite().all() for tensor in (*inputs, *upstream)):
-                break  # no precision would mend that
+                break  # no precision gives finite results from inputs that are not finite
         else:
             results = run(precision := widest)
         if precision != used:
@@ -110,7 +119,7 @@ def _run(
     upstream: list[Tensor] | None,
     precision: str,
 ) -> Results:
-    """The forward pass, or with `upstream` the backward one."""
+    """Run the forward pass in one precision, or the backward pass if `upstream` is given."""
     capturing = is_capturing(compiled.choice.device)
 
     def run_pass(captured: CapturedProgram, number: int, values: list[Tensor]) -> Program:

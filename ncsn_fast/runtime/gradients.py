@@ -1,4 +1,4 @@
-"""A compiled call as a node of autograd."""
+"""Connects a compiled call to PyTorch's autograd."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -30,13 +30,14 @@ class DifferentiableCall:
         return [*self.graph.inputs, *self.graph.weights]
 
     def request(self, outputs: Sequence[bool], leaves: set[Node]) -> Request:
+        """The request for the gradients of `leaves`, from the outputs that are marked True."""
         chosen = (
             output for output, is_used in zip(self.plan.outputs, outputs, strict=True) if is_used
         )
         return Request(tuple(chosen), frozenset(leaves))
 
     def fused(self, request: Request) -> GradientPlan | None:
-        """None if the kernels cannot find these gradients."""
+        """The plan for these gradients, or None if the fused kernels cannot compute them."""
         choice = self.compiled.choice
         has_weights = any(leaf.is_constant for leaf in request.leaves)
         if not request.leaves or (has_weights and not choice.backend_class.has_weight_gradients):
@@ -45,7 +46,7 @@ class DifferentiableCall:
 
 
 class WithGradients(torch.autograd.Function):
-    """`tensors` are the graph's inputs and then its weights.
+    """The autograd function of a compiled call. `tensors` are the graph's inputs, then weights.
 
     The forward pass cannot know which gradients will be asked for. It keeps what the last backward
     pass would have needed, or at first what the inputs' gradients need. Any other backward pass
@@ -94,7 +95,7 @@ def _gradients(
     upstream: Sequence[Tensor | None],
     forward_pass: ForwardPass,
 ) -> Mapping[Node, Tensor | None]:
-    """On the fused kernels if they can find them, and else by running the graph in PyTorch."""
+    """Compute the gradients `asked` for, on the fused kernels if possible and else in PyTorch."""
     pairs = zip(call.graph.outputs, upstream, strict=True)
     given = {output: gradient for output, gradient in pairs if gradient is not None}
     if not asked or not given:
@@ -126,7 +127,7 @@ def _by_pytorch(
     device: torch.device,
     create_graph: bool,
 ) -> dict[Node, Tensor | None]:
-    """From some nodes' gradients to those of the leaves that they are computed from."""
+    """Backpropagate `gradients` to the leaves `asked` for, by running the graph in PyTorch."""
     pullback = Pullback(list(gradients), list(values), asked)
     with torch.autocast(device.type, enabled=False):
         on_device = [value.to(device) for value in values.values()]
@@ -143,5 +144,9 @@ def _is_asked_for(receiver: Any) -> bool:
 
 
 def _unchanging(tensor: Tensor) -> Tensor:
+    """The tensor in a form that is safe to save for the backward pass.
+
+    This is a copy, unless the tensor is a parameter that was made outside inference mode.
+    """
     is_safe = isinstance(tensor, torch.nn.Parameter) and not tensor.is_inference()
     return tensor if is_safe else tensor.clone()

@@ -1,4 +1,7 @@
-"""NCSN and NCSNv2 modules take any floating-point x and any form of labels, and give float32."""
+"""Normalises the arguments of a score call, and checks that its labels are in range.
+
+NCSN and NCSNv2 modules take any floating-point x and any form of labels, and give float32.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +15,7 @@ from ncsn_fast.runtime.evaluation import is_capturing
 
 
 def with_tensor_labels(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
-    """(x, labels) with int64 labels [N], if the call is `score(x, labels)` on real images.
+    """(x, int64 labels [N]) if the call is `score(x, labels)` on a floating-point x, else None.
 
     The labels may be named `y`, as in the official networks, or `labels`. They may be an int, one
     label, or one for each image.
@@ -37,18 +40,22 @@ def with_tensor_labels(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Ten
     if labels.numel() not in (1, len(x)):
         raise ValueError(f"{labels.numel()} labels for {len(x)} images: give one, or one an image")
     if labels.numel() == 1 and labels.device != x.device:
-        return x, torch.full((len(x),), int(labels), device=x.device)  # which can be captured
+        return x, torch.full((len(x),), int(labels), device=x.device)  # a fill can be captured
     return x, labels.reshape(-1).to(x.device, torch.int64).expand(len(x))
 
 
 def with_labels_in_range(plan: Plan, inputs: list[Tensor], may_be_negative: bool) -> list[Tensor]:
-    """Refuse an index past its table's end. On a GPU it would end the process's use of CUDA."""
+    """Return the inputs, after checking that each label is a valid index into its tables.
+
+    On a GPU a bad index would make CUDA unusable for the whole process. During the capture of a
+    CUDA graph, the labels are clamped instead.
+    """
     checked = list(inputs)
     for position, node in enumerate(plan.inputs):
         if (valid := plan.index_ranges.get(node)) is None or 0 in node.shape:
             continue
         labels, lowest, levels = inputs[position], valid.start * may_be_negative, valid.stop
-        if is_capturing(labels.device):  # which can neither read them nor raise
+        if is_capturing(labels.device):  # a graph can neither read the labels nor raise
             checked[position] = labels.clamp(lowest, levels - 1)
         elif not lowest <= min(values := labels.flatten().tolist()) <= max(values) < levels:
             raise ValueError(

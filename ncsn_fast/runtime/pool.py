@@ -25,7 +25,10 @@ class Pool:
 
     @contextmanager
     def lease(self, key: Work, build: Callable[[], CapturedProgram]) -> Iterator[CapturedProgram]:
-        """A program that an exception interrupts may still be running, so it is not kept."""
+        """Lend an idle program or a new one, and put it back in the pool afterwards.
+
+        After an exception it is not put back, since it may still be running.
+        """
         item = self.take(key) or build()
         yield item
         with self.lock:

@@ -9,12 +9,16 @@ from torch import Tensor
 from ncsn_fast.backends.interface import precisions_from
 from ncsn_fast.compiler.plan import Plan
 
-# In an image whose mean is this many deviations, fp16's rounding would be much of the signal.
+# An image is flat if its mean is over this many standard deviations. fp16's rounding would then be
+# much of the signal.
 FLAT_RATIO = 256
 
 
 class PrecisionPolicy:
-    """A precision that overflowed is passed over until the input's peak has halved."""
+    """Tries the chosen precision and then wider ones, and remembers which overflowed.
+
+    A precision that overflowed is skipped until the input's largest magnitude has halved.
+    """
 
     def __init__(self, chosen: str) -> None:
         self.chosen = self.last = chosen
@@ -29,19 +33,20 @@ class PrecisionPolicy:
     ) -> tuple[Result, str]:
         """The result of `attempt(precision)` on images x, and the precision that gave it.
 
-        x is measured from `origin`, the low end of the data's range.
+        The size of x is measured from `origin`, the low end of the data's range. A batch with a
+        flat image runs in the widest precision.
         """
         *narrow, widest = precisions_from(self.chosen)
         seen = x - origin if narrow and origin else x
         for precision in narrow:
-            limit = self.retry_below.get(precision)  # once, since other threads change it
+            limit = self.retry_below.get(precision)  # read once, since other threads change it
             if limit is not None and _peak(seen) >= limit:
                 continue
             result = attempt(precision)
             in_range, is_flat = read(torch.stack([is_in_range(result), _is_flat(seen)]))
             if is_flat:
                 break
-            if in_range or not x.isfinite().all():  # no precision would mend such an input
+            if in_range or not x.isfinite().all():  # no precision mends a non-finite input
                 self.retry_below.pop(precision, None)
                 self.last = precision
                 return result, precision
@@ -51,7 +56,10 @@ class PrecisionPolicy:
 
 
 def origin_of(plan: Plan) -> float:
-    """The input that the first layer reads as -1, which is 0 for pictures."""
+    """The input value that the first layer reads as -1, or 0 if the input is not scaled.
+
+    For pictures, which are read as `2x - 1`, it is 0 too.
+    """
     first = next(iter(plan.images_ingested.values()))
     return 0 if first.scale == 1 else first.centre - 1 / first.scale
 
@@ -68,7 +76,7 @@ def _is_flat(x: Tensor) -> Tensor:
 
 
 def read(flags: Tensor) -> list[bool]:
-    """Waits for a GPU in Python, where Ctrl-C can get through."""
+    """Return the flags as a list. It waits for a GPU in Python, so that Ctrl-C gets through."""
     if flags.is_cuda:
         done = torch.cuda.current_stream().record_event()
         while not done.query():

@@ -1,4 +1,4 @@
-"""What is known about each live module. It is kept on the module, so that the two die together."""
+"""Keeps each module's recordings and compiled forms on the module, so they are freed with it."""
 
 import threading
 import warnings
@@ -24,8 +24,9 @@ from ncsn_fast.recording.record import Recording, record
 from ncsn_fast.runtime.compiled import CompiledModule
 
 MOST_RECORDINGS = 32
-# A module that is different on every call would spend its time being recorded. So each recording
-# after a change costs a number of calls, and without those the module runs as it is.
+# A module that is different on every call would spend its time being recorded. So each call adds
+# one to a budget, up to MOST_SAVED_CALLS, and each repeated recording takes RECORDING_COST from it.
+# While the budget is too low, the module runs as plain PyTorch.
 RECORDING_COST, MOST_SAVED_CALLS = 32, 16 * 32
 CHANGES_TOO_OFTEN = "it, or a number that its Python code reads, changes on nearly every call"
 
@@ -42,19 +43,25 @@ class CompiledCall:
 
     @cached_property
     def plan(self) -> Plan | None:
-        """For the whole call. None if it has no graph, or no convolution that can be fused."""
+        """The whole call's plan, or None if it has no graph or no convolution that can be fused."""
         graph = self.recording.graph
         return self._kept(plan_graph(graph)) if graph else None
 
     def as_score(self, module: nn.Module) -> tuple[ScoreGraph, Plan | None] | None:
-        """For a chain, which divides by sigma itself."""
+        """The call as a score for a sampling chain, with its plan, or None if it has no graph.
+
+        The plan leaves out any final division by sigma, which the chain does itself.
+        """
         if (graph := self.recording.graph) is None:
             return None
         self.score = self.score or read_score_graph(graph, module)
         return self.score, self._kept(make_plan(graph.inputs, [self.score.output], graph.device))
 
     def gradient_plan(self, request: Request, is_narrow: bool) -> GradientPlan | None:
-        """None if the graph has a `detach` in the way, since plans leave those out."""
+        """The plan for these gradients, or None if there are none or a `detach` is in the way.
+
+        Plans leave out `detach`, so they would let a gradient through it.
+        """
         graph, key = self.recording.graph, (request, is_narrow)
         if key not in self._gradient_plans and graph and self.plan:
             found = differentiate(self.plan, request, graph.device, is_narrow)
@@ -63,6 +70,7 @@ class CompiledCall:
         return self._gradient_plans[key]
 
     def _kept(self, plan: Plan) -> Plan | None:
+        """Add the plan to `plans`. Return it if it has a fused convolution, and else None."""
         if plan not in self.plans:
             self.plans.append(plan)
         return plan if plan.convs else None
@@ -82,14 +90,14 @@ class KnownModule:
         self.owner = weakref.ref(module, lambda _: self.release())
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """A copy or a pickle of the module gets an empty tuple instead."""
+        """Reduce to an empty tuple, so that a deep copy or a pickle of the module starts afresh."""
         return tuple, ()
 
     def release(self) -> None:
         self.calls, self.compiled = [], {}
 
     def current(self, module: nn.Module, call: Call) -> CompiledCall | None:
-        """The recording of such a call, if nothing that it depends on has changed."""
+        """The recording that serves this call, or None if there is none or it is out of date."""
         signature = call.signature()
         with self.lock:
             self.saved_calls = min(self.saved_calls + 1, MOST_SAVED_CALLS)
@@ -102,7 +110,10 @@ class KnownModule:
         return None
 
     def can_afford(self, call: Call) -> bool:
-        """Whether to record this call. The first of its signature always is."""
+        """Whether the budget allows recording this call. If so, the cost is taken from it.
+
+        The first recording of a signature is free.
+        """
         signature = call.signature()
         with self.lock:
             if any(known == signature for known, _ in self.calls):
@@ -112,14 +123,15 @@ class KnownModule:
             return True
 
     def record(self, module: nn.Module, call: Call, is_for_chain: bool) -> CompiledCall:
-        """Replaces every recording that is out of date, and frees what only those needed."""
+        """Record the call, drop the out-of-date recordings, and free what only those needed."""
         with self.lock:
             new = CompiledCall(_record_or_round_down(module, call))
             # The new plan comes first, so that it takes over what it shares with the old ones.
             _ = new.as_score(module) if is_for_chain else new.plan
             valid = [entry for entry in self.calls if entry[1].recording.is_current(module)]
             self.calls = [(call.signature(), new), *valid][:MOST_RECORDINGS]
-            if not new.recording.refusal:  # or the weights stay packed, as through training
+            # After a refusal, as in training mode, the weights stay packed for later calls.
+            if not new.recording.refusal:
                 for compiled in self.compiled.values():
                     compiled.keep_only([plan for _, c in self.calls for plan in c.plans])
             return new
@@ -131,7 +143,7 @@ class KnownModule:
             return self.compiled[choice]
 
     def warn_of_plain_pytorch(self, reason: str) -> None:
-        """Once for each reason."""
+        """Warn that the module runs as plain PyTorch, once for each reason."""
         if reason not in self.warned:
             self.warned.add(reason)
             message = f"ncsn_fast runs this module as plain PyTorch, because {reason}"
@@ -139,7 +151,10 @@ class KnownModule:
 
 
 def _record_or_round_down(module: nn.Module, call: Call) -> Recording:
-    """The official networks fail at sizes that do not halve evenly. Ours round those down."""
+    """Record the call, on our equivalent network if an official one fails at this image size.
+
+    The official networks fail at sizes that do not halve evenly. Ours round those down.
+    """
     recording = record(module, call)
     if recording.error and looks_like_ncsn(module) and call.tensors and call.tensors[0].ndim == 4:
         with suppress(ValueError):
@@ -155,7 +170,10 @@ _lock = threading.Lock()
 
 
 def known_module(module: nn.Module) -> KnownModule:
-    """A shallow copy of a module starts with the original's attributes, this one included."""
+    """The module's `KnownModule`, which is created on first use.
+
+    A shallow copy of a module starts with the original's, so the owner is checked.
+    """
     with _lock:
         known = vars(module).get(OWN_ATTRIBUTE)
         if not isinstance(known, KnownModule) or known.owner() is not module:
