@@ -1,4 +1,4 @@
-"""The fields that matter in an official config, however it was saved or typed."""
+"""Reads the fields that we use from an official config: a file, a mapping or an object."""
 
 import argparse
 import re
@@ -55,6 +55,7 @@ def _sides(value: Any) -> tuple[int, int]:
     return _count(_contents(first)), _count(_contents(second))
 
 
+# Each field that we read, and the function that parses its value.
 FIELDS: dict[str, Callable[[Any], Any]] = {
     "data.dataset": _word,
     "data.image_size": _sides,
@@ -93,7 +94,10 @@ EXPECTED: dict[object, str] = {
 
 
 def read_config(source: object, name: str, skipped: Collection[str] = ()) -> dict[str, Any]:
-    """The FIELDS that are set, by dotted name. `name` says in errors which config is meant."""
+    """Return the parsed values of the FIELDS that a config sets, by dotted name.
+
+    `name` is what errors call the config. The fields in `skipped` are not read.
+    """
     config = read_yaml(Path(source).expanduser()) if isinstance(source, str | Path) else source
     top = _unwrapped(config)
     if not any(_as_mapping(_look_up(top, section)) for section in SECTIONS):
@@ -126,7 +130,10 @@ def is_config(value: object) -> bool:
 
 
 def config_inside(stored: object) -> object:
-    """The config that a checkpoint holds under any name, at its top or one level down, or None."""
+    """Find a config among a checkpoint's entries, or one level below them, or return None.
+
+    It may have any key. One with a field that only NCSN has is preferred.
+    """
     if not isinstance(stored, Mapping):
         return None
     items = [stored.get("config"), *stored.values()]
@@ -145,14 +152,14 @@ def _sets_any(config: object, keys: Collection[str]) -> bool:
 
 
 def _dereferenced(top: object, value: Any) -> Any:
-    """What a Hydra reference such as ${data.channels} points to; any other value as it is."""
+    """Resolve a Hydra reference such as ${data.channels}. Other values are returned unchanged."""
     reference = re.fullmatch(r"\$\{([\w.]+)\}", value) if isinstance(value, str) else None
     found = _look_up(top, reference[1]) if reference else None
     return value if found is None else found
 
 
 def _look_up(config: object, dotted: str) -> Any:
-    """None for a field that is not set."""
+    """Return the value at a dotted name such as "data.channels", or None if it is not set."""
     for key in dotted.split("."):
         config = _contents(_as_mapping(config).get(key))
     if hasattr(config, "tolist") and not isinstance(config, Mapping):
@@ -161,6 +168,7 @@ def _look_up(config: object, dotted: str) -> Any:
 
 
 def _contents(value: object) -> object:
+    """Return what a pickled OmegaConf or ConfigDict object wraps, or else the value itself."""
     attributes = entries(value) if isinstance(value, Inert) else {}
     return next((attributes[key] for key in CONTENT_ATTRIBUTES if key in attributes), value)
 

@@ -12,7 +12,10 @@ from ncsn_fast.models.sigma_network import SigmaArchitecture
 
 @dataclass
 class Description[Kind: Architecture | SigmaArchitecture]:
-    """`origins` says where each of its settings came from."""
+    """A model's architecture, noise levels and sampling settings, without its weights.
+
+    `origins` says where each setting came from.
+    """
 
     architecture: Kind
     sigmas: Tensor | None
@@ -20,6 +23,7 @@ class Description[Kind: Architecture | SigmaArchitecture]:
     origins: dict[str, str] = field(default_factory=dict)
 
     def set(self, origin: str, **settings: Any) -> None:
+        """Set the sigmas, or fields of `sampling` or `architecture`, and note their origin."""
         for name, value in settings.items():
             if name == "sigmas":
                 self.sigmas = as_ladder(value)

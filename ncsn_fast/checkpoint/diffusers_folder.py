@@ -29,8 +29,8 @@ WEIGHT_FILES = [  # the best first
     for suffix in ("safetensors", "bin")
 ]
 SCHEDULERS = {"DDPMPipeline": "DDPMScheduler", "ScoreSdeVePipeline": "ScoreSdeVeScheduler"}
-# The settings that we follow. Any other must have its default. `timestep_spacing` changes nothing
-# when every time step is taken, and nor do the last two without thresholding.
+# The scheduler settings that may differ from their defaults. `timestep_spacing` changes nothing
+# when every time step is taken. The last two change nothing, since thresholding must be off.
 FOLLOWED = {
     *("num_train_timesteps", "snr", "sigma_min", "sigma_max", "correct_steps"),
     *("beta_start", "beta_end", "beta_schedule", "trained_betas", "variance_type"),
@@ -39,7 +39,7 @@ FOLLOWED = {
 }
 BETA_SCHEDULES = "linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid"
 VARIANCES = {"fixed_small": "small", "fixed_small_log": "small", "fixed_large": "large"}
-# Files from early releases of diffusers name attention's layers thus, and hold some weights twice.
+# Files from early releases of diffusers have other names for attention, and some weights twice.
 OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 OLD_COPIES = re.compile(r"time_proj\.W|.*\.Conv2d_0\.\w+")
 
@@ -65,7 +65,7 @@ def find_pipeline(source: str | Path) -> Path | None:
     folder = download(INDEX, "config.json", "scheduler_config.json")
     if not (folder / INDEX).is_file():
         raise ValueError(f"{source} is no diffusers pipeline: it has no {INDEX}")
-    describe_pipeline(folder)  # which refuses it before the weights are fetched
+    describe_pipeline(folder)  # an unsupported pipeline fails here, before its weights download
     for file in WEIGHT_FILES:
         if (_part(download(file), "unet") / file).is_file():
             break
@@ -73,6 +73,7 @@ def find_pipeline(source: str | Path) -> Path | None:
 
 
 def describe_pipeline(folder: Path) -> Description[DiffusersArchitecture]:
+    """Read a pipeline's JSON files, and raise an error for any setting that we cannot reproduce."""
     diffusers, index = import_extra("diffusers", "diffusers"), _read_json(folder / INDEX)
     _check_choice(INDEX, "_class_name", index.get("_class_name"), SCHEDULERS)
     kind = SCHEDULERS[index["_class_name"]]
@@ -115,7 +116,7 @@ def describe_pipeline(folder: Path) -> Description[DiffusersArchitecture]:
 
 
 def read_unet_weights(folder: Path) -> tuple[dict[str, Tensor], Path]:
-    """By their names in a `DiffusersNetwork`, and the file that they are from."""
+    """Return the U-Net's weights under their `DiffusersNetwork` names, and their file's path."""
     held = [path for name in WEIGHT_FILES if (path := _part(folder, "unet") / name).is_file()]
     if not held:
         raise FileNotFoundError(f"{folder} has no {WEIGHT_FILES[0]}, and we read no shards")
@@ -152,12 +153,12 @@ def _score_sde_settings(scheduler: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _part(folder: Path, name: str) -> Path:
-    """A pipeline's parts lie in folders of their own, or all beside its index."""
+    """Return the folder of a part such as "unet": its subfolder if it has one, else `folder`."""
     return folder / name if (folder / name).is_dir() else folder
 
 
 def _settings(kind: type, path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The arguments that diffusers would build this class with, and their defaults."""
+    """Return the arguments that diffusers would build `kind` with from a file, and the defaults."""
     defaults = {name: p.default for name, p in inspect.signature(kind).parameters.items()}
     stored = _read_json(path)
     return {name: stored.get(name, default) for name, default in defaults.items()}, defaults

@@ -1,4 +1,4 @@
-"""What an official checkpoint leaves unsaid, from its config and the published settings."""
+"""Fills in what an official checkpoint lacks, from its config and the published settings."""
 
 import re
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ from ncsn_fast.models.settings import (
     uniform_ladder,
 )
 
+# Options that change what the network computes, but that its weights do not show.
 FUNCTION_CHOICES = ("activation", "padding", "input_transform", "divide_by_sigma")
 SAMPLING_FIELDS = {
     "steps_per_level": "sampling.n_steps_each",
@@ -24,7 +25,7 @@ SAMPLING_FIELDS = {
 
 
 def describe(architecture: Architecture, sigmas: Tensor | None) -> Description[Architecture]:
-    """What the weights alone tell."""
+    """Start a description from the weights alone, with the FUNCTION_CHOICES marked as assumed."""
     description = Description(architecture, None)
     description.origins.update(dict.fromkeys(FUNCTION_CHOICES, "assumed"))
     if sigmas is not None:
@@ -35,6 +36,7 @@ def describe(architecture: Architecture, sigmas: Tensor | None) -> Description[A
 def apply_config(
     description: Description[Architecture], config: Mapping[str, Any], name: str
 ) -> None:
+    """Copy a config's settings into the description. Raises if they contradict the weights."""
     architecture, origin = description.architecture, f"from {name}"
     _check_agreement(architecture, config, name)
     if description.sigmas is None and (sigmas := _ladder(config, name)) is not None:
@@ -63,7 +65,7 @@ def apply_config(
 
 
 def fits_ladder(description: Description[Architecture], config: Mapping[str, Any]) -> bool:
-    """Whether a config gives no other noise levels than the weights have."""
+    """Whether the config's noise levels, if it gives any, agree with those of the weights."""
     sigmas = description.sigmas
     levels = description.architecture.norm_levels if sigmas is None else len(sigmas)
     if levels is not None and config.get("model.num_classes", levels) != levels:
@@ -73,7 +75,10 @@ def fits_ladder(description: Description[Architecture], config: Mapping[str, Any
 
 
 def refuse_lidar_fork(config: Mapping[str, Any], name: str) -> None:
-    """Its weights look like the stock network's, but were trained with circular padding."""
+    """Raise an error if the config seems to be from a LiDAR fork of NCSNv2.
+
+    Such a fork's weights look like the official network's, but were trained with circular padding.
+    """
     is_lidar = re.search("lidar|kitti(?!es)|nuscenes", config.get("data.dataset", ""))
     if is_lidar or "data.image_width" in config:
         raise ValueError(
@@ -83,7 +88,10 @@ def refuse_lidar_fork(config: Mapping[str, Any], name: str) -> None:
 
 
 def apply_published(description: Description[Architecture]) -> None:
-    """Fill what is still open from the released checkpoint that has this ladder, if one has."""
+    """Fill in unset settings from the released checkpoint with the same noise levels, if any.
+
+    An unset `denoise` always gets the value that was published for NCSN or NCSNv2.
+    """
     architecture = description.architecture
     if "denoise" not in description.origins:
         description.set(
@@ -116,12 +124,15 @@ def _check_agreement(architecture: Architecture, config: Mapping[str, Any], name
 
 
 def _ladder(config: Mapping[str, Any], name: str) -> Tensor | None:
+    """Return the noise levels that a config describes, or None if it describes none."""
     keys = ("model.sigma_begin", "model.sigma_end", "model.num_classes")
     given = [key for key in keys if key in config]
     if not given or given == ["model.num_classes"]:
         return None
     if len(given) < len(keys):
-        raise ValueError(f"{name} sets {given[0]}, but a ladder needs all of {', '.join(keys)}")
+        raise ValueError(
+            f"{name} sets {given[0]}, but the noise levels need all of {', '.join(keys)}"
+        )
     top, bottom, levels = (config[key] for key in keys)
     spacing = config.get("model.sigma_dist", "geometric")
     if spacing == "geometric":

@@ -18,13 +18,14 @@ COUNT = struct.Struct("<q")
 
 
 class _Storages:
-    """Memory for the storages that a pickle names, which is filled once the pickle has ended."""
+    """Allocates the storages that a pickle refers to. `load_legacy` fills them afterwards."""
 
     def __init__(self, file_bytes: int) -> None:
         self.bytes_left = file_bytes
         self.by_key: dict[str, Tensor] = {}
 
     def named(self, name: tuple[Any, ...]) -> torch.TypedStorage:
+        """Return the storage for a pickle's persistent ID, and allocate it on first use."""
         _, kind, key, _device, count, view = name
         if key not in self.by_key:
             self.bytes_left -= count * kind.dtype.itemsize
@@ -49,7 +50,7 @@ def load_legacy(path: Path) -> Any:
 
         if next_pickle() != MAGIC_NUMBER or next_pickle() != PROTOCOL_VERSION:
             raise ValueError("the file does not begin as torch.save's do")
-        next_pickle()
+        next_pickle()  # the description of the machine
         storages = _Storages(path.stat().st_size)
         stored, keys = next_pickle(storages), next_pickle()
         if sorted(keys) != sorted(storages.by_key):

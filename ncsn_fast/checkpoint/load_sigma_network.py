@@ -1,4 +1,4 @@
-"""The part of `load` for networks that see sigma, from each kind of file that holds one."""
+"""The part of `load` that builds a `SigmaNetwork`, from each kind of file that holds one."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,7 +19,7 @@ from ncsn_fast.models.weight_checks import check_finite
 
 
 class Given(NamedTuple):
-    """The options of `load` that all such networks take."""
+    """The options of `load` that apply to a `SigmaNetwork`."""
 
     shape: Sequence[int] | None
     sigmas: Ladder | None
@@ -54,6 +54,7 @@ def load_native(
 
 
 def _build(description: Description, weights: Weights, origin: str, given: Given) -> SigmaNetwork:
+    """Apply the caller's options to the description, check it, and build the network."""
     architecture = description.architecture
     if given.sigmas is not None:
         if description.sigmas is not None:

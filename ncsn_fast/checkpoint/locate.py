@@ -1,4 +1,4 @@
-"""From what a user names to a checkpoint file and the config beside it."""
+"""Finds the checkpoint file that a user's path or name means, and the config beside it."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -18,6 +18,11 @@ NCSN_KEYS = re.compile("|".join(key.partition(".")[2] for key in NCSN_ONLY).enco
 
 
 def find_checkpoint(source: str | Path) -> Path:
+    """Return the checkpoint that a file, a folder or a bundled model's name stands for.
+
+    In a folder, that is checkpoint.pth, else the checkpoint_N with the highest N, else
+    model.safetensors, else the only checkpoint there.
+    """
     path = Path(source).expanduser()
     bundled = {file.stem: file for file in BUNDLED.glob("*.safetensors")}
     if path.is_file():
@@ -52,12 +57,16 @@ def find_checkpoint(source: str | Path) -> Path:
 def find_config(
     checkpoint: Path, fits: Callable[[Mapping[str, Any]], bool], skipped: Collection[str]
 ) -> Path | None:
-    """Of the NCSN configs beside it whose fields `fits` accepts: config.yml, else the only one."""
+    """Return the NCSN config in the checkpoint's folder, or None if there is none.
+
+    Only configs whose fields `fits` accepts count. config.yml wins; without it, several are an
+    error.
+    """
     files = _visible_files(checkpoint.parent, CONFIG_SUFFIXES)
     files.sort(key=lambda file: file.name != "config.yml")
     fitting = []
     for file in files:
-        text = read_head(file).replace(b"\0", b"")  # which makes ASCII of UTF-16
+        text = read_head(file).replace(b"\0", b"")  # so that the search works on UTF-16 too
         if not NCSN_KEYS.search(text) or not is_ncsn_config(content := read_yaml(file)):
             continue
         if fits(read_config(content, file.name, skipped)):
@@ -73,7 +82,7 @@ def find_config(
 
 
 def model_files(folder: Path) -> list[Path]:
-    """Checkpoints and configs."""
+    """List the checkpoints and configs in a folder, which need not exist."""
     return _visible_files(folder, CHECKPOINT_SUFFIXES + CONFIG_SUFFIXES) if folder.is_dir() else []
 
 

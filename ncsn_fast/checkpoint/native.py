@@ -22,6 +22,7 @@ from ncsn_fast.models.sigma_network import SigmaArchitecture
 
 FORMAT_VERSION = 2
 HEADER_KEY = "ncsn_fast"
+# The fields of an architecture that the weights also show. The header must agree with them.
 WEIGHTS_TELL = ("channels", "width", "depth", "norm_levels", "norm_keeps_means")
 FAMILIES = {
     kind.family: kind for kind in (NcsnppArchitecture, DiffusersArchitecture, OwnArchitecture)
@@ -80,7 +81,11 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any] | No
 
 
 def group(tensors: Mapping[str, Tensor], name: str = "") -> dict[str, Tensor]:
-    """A training run stores further sets of tensors under keys such as "ema/begin_conv.bias"."""
+    """Return the tensors whose keys start with "name/", without that prefix.
+
+    A training run stores further sets of tensors under keys such as "ema/begin_conv.bias". The
+    default selects the keys with no prefix, which are the model's own.
+    """
     parts = ((key.rpartition("/"), tensor) for key, tensor in tensors.items())
     return {key: tensor for (prefix, _, key), tensor in parts if prefix == name}
 
@@ -88,6 +93,7 @@ def group(tensors: Mapping[str, Tensor], name: str = "") -> dict[str, Tensor]:
 def describe_native(
     header: Mapping[str, Any], of_weights: Architecture, sigmas: Tensor | None, path: Path
 ) -> Description[Architecture]:
+    """Describe an NCSN or NCSNv2 from a file's header, which must agree with its weights."""
     with reading_json(path):
         fields = header["architecture"]
         architecture = Architecture(
@@ -108,7 +114,7 @@ def describe_native(
 def describe_sigma_network(
     header: Mapping[str, Any], sigmas: Tensor | None, path: Path
 ) -> Description[SigmaArchitecture]:
-    """For a header that names a family. Those of NCSN and NCSNv2 name none."""
+    """Describe a `SigmaNetwork` from a file's header. Only such headers have a "family"."""
     with reading_json(path):
         architecture = FAMILIES[header["family"]](**_with_tuples(header["architecture"]))
         return _from_the_file(Description(architecture, sigmas, _sampling_settings(header)))
@@ -125,6 +131,7 @@ def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_the_file(description: Description, *also: str) -> Description:
+    """Mark each known setting, and those named in `also`, as coming from the file."""
     values = {"sigmas": description.sigmas, **asdict(description.sampling)}
     known = [*also, *(name for name, value in values.items() if value is not None)]
     return replace(description, origins=dict.fromkeys(known, "from the file"))

@@ -67,6 +67,7 @@ RUNNER_SETTINGS: dict[str, dict[str, Any]] = {
 def write_official(
     path: Path, description: Description[Architecture], weights: Mapping[str, Tensor]
 ) -> None:
+    """Write an NCSN or NCSNv2 checkpoint, and the config.yml beside it that the runner needs."""
     own, config_path = _config(description, path), path.with_name("config.yml")
     config: Any = {name: rest | own.get(name, {}) for name, rest in RUNNER_SETTINGS.items()}
     if description.architecture.conditional:  # the 2019 runner reads objects, and NCSNv2's dicts
@@ -100,12 +101,13 @@ def _is_our_export_of(config: object, path: Path) -> bool:
         held, wanted = read_config(path, path.name), read_config(config, path.name)
     except (OSError, ValueError):
         return False
-    # A runner's own config always names a data set, and those of release 0.1.0 never do.
+    # ncsn_fast 0.1.0 writes no signature and no data set. A runner's own config names a data set.
     is_ours = path.read_bytes().startswith(SIGNATURE) or "data.dataset" not in held
     return is_ours and held | {"data.dataset": ""} == wanted | {"data.dataset": ""}
 
 
 def _config(description: Description[Architecture], path: Path) -> dict[str, dict[str, Any]]:
+    """Return the config sections that describe the model, or raise an error if none can."""
     architecture, sigmas, sampling = (
         description.architecture,
         description.sigmas,
@@ -124,7 +126,7 @@ def _config(description: Description[Architecture], path: Path) -> dict[str, dic
         "this choice of divide_by_sigma": architecture.divide_by_sigma == conditional,
         "a data range other than [0, 1]": sampling.data_range not in (None, (0, 1)),
         "NCSN with another activation than ELU": conditional and architecture.activation != "elu",
-        "NCSN with a ladder that is not geometric": conditional and not geometric,
+        "NCSN with noise levels that are not geometric": conditional and not geometric,
         "noise levels that are neither geometric nor evenly spaced": not (geometric or uniform),
         "complex data": sampling.is_complex,
     }

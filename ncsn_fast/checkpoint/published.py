@@ -37,7 +37,11 @@ RELEASES = {
 
 
 def matching_release(architecture: Architecture, sigmas: Tensor | None) -> Release | None:
-    """The release of this family with this ladder, preferably with this channel count."""
+    """Return the release of the same family with the same noise levels, or None.
+
+    If `sigmas` is None, only the number of levels is compared. A release with the same channel
+    count is preferred.
+    """
     levels = architecture.norm_levels if sigmas is None else len(sigmas)
     matches = [
         release

@@ -1,4 +1,7 @@
-"""score_sde's NCSN++ checkpoints: the network from the weights, and the rest from its releases."""
+"""Reads and writes score_sde's NCSN++ checkpoints.
+
+The architecture comes from the weights, and the sampling settings from the matching release.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -14,7 +17,8 @@ from ncsn_fast.models.ladder import LOWEST_SIGMA
 from ncsn_fast.models.ncsnpp import NcsnppArchitecture
 from ncsn_fast.models.settings import geometric_ladder, same_ladder
 
-UNTRAINED_WEIGHT = "all_modules.0.W"  # which the list of EMA weights leaves out
+UNTRAINED_WEIGHT = "all_modules.0.W"  # the Fourier frequencies, which the EMA list leaves out
+# The channels at each resolution of the released networks.
 SMALL, LARGE = (128, 256, 256, 256), (128, 128, 256, 256, 256, 256, 256)
 HUGE = (16, 32, 64, 128, 256, 512, 512, 512)
 
@@ -53,23 +57,29 @@ RELEASES = {
 
 
 def recognise_ncsnpp(weights: Mapping[str, Tensor]) -> NcsnppArchitecture:
-    """The architecture that the encoder's weights describe. `assemble` checks all the rest."""
+    """Infer the architecture from the encoder's weights. `assemble` later checks the others."""
     layers: defaultdict[int, dict[str, Tensor]] = defaultdict(dict)
     for key, weight in weights.items():
         prefix, index, name = (*key.split(".", 2), "", "")[:3]
         if prefix == "all_modules" and index.isdecimal():
             layers[int(index)][name] = weight
     is_discrete = UNTRAINED_WEIGHT not in weights
-    stem, *body = [layers[index] for index in sorted(layers)][3 - is_discrete :] or [{}]
-    # Each level's layers end at an input path, but for the last, which runs on into the decoder.
+    embedding_layers = 2 if is_discrete else 3  # two linear layers, after any Fourier features
+    stem, *body = [layers[index] for index in sorted(layers)][embedding_layers:] or [{}]
+    # Split the layers into resolutions at each `InputPath`. The last part includes the decoder.
     levels: list[list[dict[str, Tensor]]] = [[]]
     for layer in body:
         is_path = "Dense_0.weight" not in layer and {"Conv_0.bias", "Conv2d_0.bias"} & layer.keys()
-        levels.append([]) if is_path else levels[-1].append(layer)
+        if is_path:
+            levels.append([])
+        else:
+            levels[-1].append(layer)
     if stem.get("weight", torch.empty(0)).ndim != 4 or not all(
         len(level) > 1 and "Conv_0.bias" in level[0] for level in levels
     ):
         raise ValueError("these weights have score_sde's names, but not the layers of its NCSN++")
+    # The first part has one more block, which downsamples. If it is the only part, it instead has
+    # 2 * blocks + 3: the encoder's, two in the middle, and blocks + 1 in the decoder.
     blocks = sum("Dense_0.weight" in layer for layer in levels[0])
     return NcsnppArchitecture(
         channels=stem["weight"].shape[1],
@@ -105,7 +115,7 @@ def describe_ncsnpp(
 
 
 def write_score_sde(path: Path, description: Description, weights: Mapping[str, Tensor]) -> None:
-    """The same weights serve as the raw ones and as their average."""
+    """Write a checkpoint in score_sde's layout, with `weights` as both the raw and the EMA set."""
     sigmas = description.sigmas
     if not isinstance(description.architecture, NcsnppArchitecture) or sigmas is None:
         raise ValueError(f"{description.architecture} has no official layout: save as .safetensors")

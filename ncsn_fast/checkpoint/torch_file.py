@@ -17,14 +17,14 @@ from ncsn_fast.checkpoint.legacy_format import load_legacy
 from ncsn_fast.limits import MOST_PICKLED_CLASSES
 
 MOST_NESTING = 64
-MODULE_SLOTS = ("_modules", "_parameters", "_buffers")  # of a pickled nn.Module
+MODULE_SLOTS = ("_modules", "_parameters", "_buffers")  # where an nn.Module keeps its contents
 
 # torch's allow-list is one global set, which `safe_globals` edits on entry and exit.
 _allow_list_lock = threading.Lock()
 
 
 class Inert:
-    """Takes the place of any class or function that a file names. It only keeps attributes."""
+    """A harmless stand-in for any class or function that a file names. It only keeps attributes."""
 
     container: type | None = None  # what to build instead, for a subclass of dict or list
 
@@ -37,7 +37,7 @@ class Inert:
 
 
 def read_torch_file(path: Path) -> Any:
-    """Tensors and plain data as they were saved, and any other object as an `Inert` one."""
+    """Load a file's tensors and plain data. Any other object becomes an `Inert` stand-in."""
     with path.open("rb") as file:
         head = file.read(256).removeprefix(b"\xef\xbb\xbf").lstrip()
     if not head:
@@ -46,7 +46,8 @@ def read_torch_file(path: Path) -> Any:
         raise ValueError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
     if head.startswith(b"<"):
         raise ValueError(f"{path} is an HTML page, not a checkpoint: download the file again")
-    # torch's restricted reader stops at each class that it does not know, and names it.
+    # torch's restricted reader fails at the first class that it does not know, and names it. So
+    # each failure adds a stand-in for that class, and the file is read again.
     stand_ins: dict[str, type[Inert]] = {}
     for _ in range(MOST_PICKLED_CLASSES):
         try:
@@ -67,7 +68,7 @@ def read_torch_file(path: Path) -> Any:
 
 
 def named_tensors(stored: object) -> dict[str, Tensor]:
-    """Every array inside the containers and objects, by its path, such as "ema.shadow.0"."""
+    """Collect every tensor and NumPy array in nested containers, by path, as in "ema.shadow.0"."""
     found: dict[str, Tensor] = {}
     seen: set[int] = set()
 
@@ -109,7 +110,10 @@ def _load(path: Path, stand_ins: dict[str, type[Inert]], is_zip: bool) -> Any:
 
 
 def _add_stand_in(stand_ins: dict[str, type[Inert]], complaint: str, path: Path) -> bool:
-    """Answer one complaint of torch's reader. Returns False if no stand-in would help."""
+    """Add or adjust the stand-in that an error of torch's reader calls for.
+
+    Returns False if no stand-in would help.
+    """
     if named := re.search(r"GLOBAL (\S+)", complaint):
         name = named[1] if "." in named[1] else f"builtins.{named[1]}"
         if name in stand_ins:  # torch blocks modules such as os, whatever stands in for them
@@ -126,7 +130,7 @@ def _add_stand_in(stand_ins: dict[str, type[Inert]], complaint: str, path: Path)
 
 
 def _plain_data() -> list[Any]:
-    """The containers that pickled configs are made of."""
+    """List the containers and NumPy types that pickled configs hold, for torch's allow-list."""
     scalar, reconstruct = np.float32(0).__reduce__()[0], np.empty(0).__reduce__()[0]
     return [
         (collections.OrderedDict, "dotmap.DotMap"),

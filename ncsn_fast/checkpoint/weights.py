@@ -1,4 +1,7 @@
-"""Finds a network's weights among all the tensors of a file, and tells which are the average."""
+"""Finds the network's weights among a file's tensors, and tells EMA weights from raw ones.
+
+A "set" is one copy of the network's weights. The "average" is the EMA set.
+"""
 
 import re
 from collections.abc import Mapping
@@ -14,8 +17,9 @@ from ncsn_fast.models.recognise import recognise
 
 Weights = dict[str, Tensor]
 
-# A weight that marks where a set lies, for NCSN and NCSNv2 and for NCSN++, and all of their layers.
+# A key that ends in one of these marks a set: the first for NCSN and NCSNv2, the second for NCSN++.
 NCSN_MARK, NCSNPP_MARK = "begin_conv.weight", "all_modules.1.weight"
+# Matches every name in the state dicts of those networks.
 LAYERS = re.compile(r"sigmas|(begin_conv|normalizer|end_conv|res\d+|refine\d+|all_modules)\..*")
 ROLES = {
     **dict.fromkeys(("ema", "shadow", "average", "averaged", "swa", "polyak"), "average"),
@@ -27,7 +31,7 @@ OFFICIAL_EMA_SLOT = 4  # [weights, optimizer, epoch, step, EMA]
 
 @dataclass(frozen=True)
 class WeightSet:
-    entry: str  # where it lies in the file
+    entry: str  # the prefix of its keys in the file, or "." if they have none
     weights: Weights  # by their names in the network, perhaps with "sigmas"
     is_average: bool
 
@@ -38,7 +42,11 @@ class WeightSet:
 def choose_weights(
     tensors: Mapping[str, Tensor], *, entry: str | None, ema: bool | None, file_name: str
 ) -> WeightSet:
-    """The set named `entry`; else the average or the raw set, as `ema` says; else the average."""
+    """Return the set of weights to load, or raise an error if the choice is ambiguous.
+
+    `entry` picks a set by name. Otherwise `ema` picks the average or the raw set, and None prefers
+    the average.
+    """
     if not tensors.keys() - {""}:
         raise ValueError(f"{file_name} holds no state dict")
     sets, unread = _find_sets(tensors)
@@ -75,7 +83,7 @@ def without_prefixes(weights: Mapping[str, Tensor]) -> Weights:
 
 
 def _find_sets(tensors: Mapping[str, Tensor]) -> tuple[list[WeightSet], list[str]]:
-    """The sets, and the keys of any tensors marked as an average that none of them holds."""
+    """Return every set of weights, and the keys of any EMA tensors that belong to no set."""
     mark = NCSNPP_MARK if any(key.endswith(NCSNPP_MARK) for key in tensors) else NCSN_MARK
     prefixes = [key.removesuffix(mark) for key in tensors if key.endswith(mark)]
     if not prefixes:
@@ -95,13 +103,16 @@ def _find_sets(tensors: Mapping[str, Tensor]) -> tuple[list[WeightSet], list[str
         is_average = (_role(prefix) or unmarked) == "average"
         sets.append(WeightSet(prefix.rstrip("./") or ".", weights, is_average))
     read = {key for held in keys.values() for key in held.values()}
-    least = tensors[prefixes[0] + mark].numel()  # which an EMA's counters are far below
+    least = tensors[prefixes[0] + mark].numel()  # smaller tensors, such as counters, are ignored
     unread = [key for key, tensor in tensors.items() if tensor.numel() >= least and key not in read]
     return sets, [key for key in unread if _role(key) == "average" and "exp_avg" not in key]
 
 
 def _keys_under(prefix: str, tensors: Mapping[str, Tensor], others: list[str]) -> dict[str, str]:
-    """By name in the network, without the branches in which other sets lie."""
+    """Map names in the network to the keys under `prefix`, leaving out sets nested below it.
+
+    `others` are the prefixes of all the sets.
+    """
     inner = [other.removeprefix(prefix) for other in others if other.startswith(prefix)]
     branches = tuple(re.split(r"(?<=[./])", path)[0] for path in inner if path)
     names = (key.removeprefix(prefix) for key in tensors if key.startswith(prefix))
@@ -111,10 +122,14 @@ def _keys_under(prefix: str, tensors: Mapping[str, Tensor], others: list[str]) -
 def _renamed_copies(
     tensors: Mapping[str, Tensor], like: Weights, mark: str
 ) -> dict[str, dict[str, str]]:
-    """Sets whose keys have lost their dots, or are only positions in a list."""
+    """Find sets with the shapes of `like` whose keys are spelled differently.
+
+    EMA libraries drop the dots, replace them with underscores, or keep a plain list. The result
+    maps each set's prefix to a mapping from names in the network to keys.
+    """
     like = {name: tensor for name, tensor in like.items() if LAYERS.fullmatch(name)}
     parameters = [name for name in like if name != "sigmas"]
-    if parameters == sorted(parameters):  # as safetensors stores them, so their order is lost
+    if parameters == sorted(parameters):  # safetensors sorts keys, so rebuild the layers' order
         weights = {name: like[name] for name in parameters}
         with torch.device("meta"):
             network = (
@@ -142,7 +157,11 @@ def _renamed_copies(
 
 
 def _role(path: str) -> str | None:
-    """Whether it is the average or raw: by its last telling word, else by its place in a list."""
+    """Classify a key as "average" or "raw", or return None if it shows neither.
+
+    The last of its words that is in ROLES decides. Failing that, its place in the official
+    checkpoint's list does.
+    """
     for word in reversed(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", path)):  # snake or camel case
         if word.lower() in ROLES:
             return ROLES[word.lower()]
@@ -151,7 +170,7 @@ def _role(path: str) -> str | None:
 
 
 def _enclosing_sigmas(tensors: Mapping[str, Tensor], prefix: str) -> Weights:
-    """The noise levels, where a wrapper holds them and not the network itself."""
+    """Return {"sigmas": ...} from the set or the nearest wrapper that has them, or else {}."""
     keys = [key for key in tensors if re.fullmatch(r"(.*\.)?sigmas", key)]
     enclosing = [key for key in keys if prefix.startswith(key.removesuffix("sigmas"))]
     return {"sigmas": tensors[max(enclosing, key=len)]} if enclosing else {}

@@ -14,7 +14,7 @@ class _Loader(yaml.SafeLoader):
     def __init__(self, stream: bytes) -> None:
         super().__init__(stream)
         self.depth, self.values = 0, 0
-        self.sizes: dict[yaml.Node, int] = {}  # how many values each finished node stands for
+        self.sizes: dict[yaml.Node, int] = {}  # each node's count of values, aliases expanded
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth, before = self.depth + 1, self.values
@@ -40,7 +40,7 @@ _Loader.add_multi_constructor("tag:yaml.org,2002:python/", _Loader.construct_pla
 
 
 def read_head(path: Path) -> bytes:
-    """The file's bytes, or one more than a config may have."""
+    """Read the file up to one byte past a config's size limit, so that an excess shows."""
     with path.open("rb") as file:
         return file.read(MOST_CONFIG_BYTES + 1)
 

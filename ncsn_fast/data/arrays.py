@@ -16,10 +16,11 @@ from ncsn_fast.checkpoint.torch_file import named_tensors, read_torch_file
 
 NUMPY_SUFFIXES, TORCH_SUFFIXES = (".npy", ".npz"), (".pt", ".pth")
 ARRAY_SUFFIXES = NUMPY_SUFFIXES + TORCH_SUFFIXES
-LAYOUTS = ("nchw", "nhwc")  # of four dimensions; three are always "nhw"
+LAYOUTS = ("nchw", "nhwc")  # of a 4-D array; a 3-D stack is "nhw"
 USUAL_KEYS = ("arr_0", "x_train", "images", "image")
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 MOST_PICTURE_CHANNELS = 4
+# What NumPy, zipfile and gzip raise on a damaged file.
 DAMAGE = (
     ValueError,
     EOFError,
@@ -32,11 +33,11 @@ DAMAGE = (
 
 
 class NoImages(ValueError):
-    """A file can be read, but holds no one array that could be images."""
+    """A file is readable, but no single array in it can be identified as the images."""
 
 
 def read_array(path: Path) -> np.ndarray:
-    """A .npy or .pt file is mapped, not read."""
+    """Return the array of images in a file. A .npy or .pt file is memory-mapped if it can be."""
     suffix = path.suffix.lower()
     try:
         if suffix in TORCH_SUFFIXES:
@@ -62,12 +63,13 @@ def as_array(values: Any) -> np.ndarray:
 
 
 def _only_images(archive: Mapping[str, Any]) -> Any:
+    """Pick the array of images from a file's named arrays, or raise `NoImages`."""
     if {"mu", "sigma"} <= archive.keys() and not archive.keys() & set(USUAL_KEYS):
         raise NoImages("it holds FID statistics, which serve only as the reference of `evaluate`")
     keys = [key for key in USUAL_KEYS if key in archive][:1] or list(archive)
     if len(keys) > 1:
         shapes = {key: tuple(archive[key].shape) for key in keys if archive[key].ndim > 1}
-        # A table of labels has two dimensions, but not the size of the stack's images.
+        # If there is a stack of images, a 2-D array of another size is taken for labels.
         sizes = {shape[-2:] for shape in shapes.values() if len(shape) > 2}
         keys = [key for key, shape in shapes.items() if not sizes or shape[-2:] in sizes]
     if len(keys) == 1:
@@ -87,7 +89,10 @@ def _read_idx(path: Path) -> np.ndarray:
 
 
 def channels_first(array: np.ndarray, layout: str | None) -> np.ndarray:
-    """A view [N, C, H, W] of [N, H, W], [N, C, H, W] or [N, H, W, C]."""
+    """View an array [N, H, W], [N, C, H, W] or [N, H, W, C] as [N, C, H, W].
+
+    With no `layout`, the sizes decide which it is, and ambiguous sizes are an error.
+    """
     if array.dtype.kind not in "buifc":
         raise ValueError(f"images must be numbers, not {array.dtype}")
     if array.ndim not in (3, 4):
@@ -115,7 +120,10 @@ def channels_first(array: np.ndarray, layout: str | None) -> np.ndarray:
 
 
 def complex_as_channels(images: Tensor) -> Tensor:
-    """[..., C, H, W] to [..., 2C, H, W], each real part before its imaginary one. Real stays so."""
+    """Turn complex [..., C, H, W] into real [..., 2C, H, W]. Real images are returned unchanged.
+
+    Channel k becomes channels 2k and 2k + 1, its real and imaginary parts.
+    """
     if not images.is_complex():
         return images
     return torch.stack([images.real, images.imag], dim=-3).flatten(-4, -3)

@@ -8,12 +8,15 @@ from pathlib import Path
 from ncsn_fast.data.arrays import ARRAY_SUFFIXES, NoImages, read_array
 from ncsn_fast.data.pictures import SUFFIXES, opened
 
-# Image formats that we cannot decode. To pass over them would train on a part of the data.
+# Image formats that we cannot decode. They are errors, as skipping them would lose data unseen.
 UNREADABLE_SUFFIXES = (".heic", ".heif", ".dcm", ".exr", ".nii")
 
 
 def image_files(folder: Path) -> list[Path]:
-    """All pictures or all arrays, in a fixed order."""
+    """List the image files in a folder and its subfolders, sorted by path.
+
+    They are either all pictures or all arrays.
+    """
     files = sorted(_visible_files(folder, ancestors=frozenset()))
     pictures = [file for file in files if _is_picture(file)]
     converted = {picture.with_suffix("") for picture in pictures}
@@ -40,11 +43,12 @@ def is_numbered_series(files: list[Path]) -> bool:
 
 
 def _series(file: Path) -> str:
+    """Return the file's name without its numbers, which all files of a numbered series share."""
     return re.sub(r"(_from_)?\d+", "", file.name)
 
 
 def _is_picture(file: Path) -> bool:
-    """An animated GIF is a film, such as the one that `--gif` makes."""
+    """Whether the file is a still picture. An animated GIF, such as `--gif` writes, is not."""
     if file.suffix.lower() != ".gif":
         return file.suffix.lower() in SUFFIXES
     with opened(file) as picture:
@@ -52,7 +56,7 @@ def _is_picture(file: Path) -> bool:
 
 
 def _visible_files(folder: Path, ancestors: frozenset[Path]) -> list[Path]:
-    """At any depth and through links, except a link back to a folder that holds it."""
+    """List the files at any depth that are not hidden. Links are followed, unless they loop."""
     if (real := folder.resolve()) in ancestors:
         return []
     files = []
@@ -67,7 +71,12 @@ def _visible_files(folder: Path, ancestors: frozenset[Path]) -> list[Path]:
 
 
 def _arrays_of_images(files: list[Path], has_pictures: bool) -> list[Path]:
-    """Leaves out labels and the like, which are files that lie in no numbered series."""
+    """Return those of the array files that hold images.
+
+    It leaves out 1-D arrays, and a lone 2-D array that is in no numbered series, as labels. A file
+    with no images is skipped if it is in no series and there are other files. Beside pictures, any
+    unreadable file is skipped.
+    """
     members = Counter(map(_series, files))
     stacks, planes = [], []
     for file in files:

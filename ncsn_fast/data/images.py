@@ -39,7 +39,8 @@ from ncsn_fast.extras import import_extra
 
 Data = str | Path | np.ndarray | Tensor | Dataset[Any] | DataLoader[Any]
 Size = tuple[int, int]
-Fit = Callable[[Sequence[Form]], Form]  # from each picture's form to the one that all will get
+# Chooses the shape and dtype that all pictures are converted to, given those of each.
+Fit = Callable[[Sequence[Form]], Form]
 
 TORCHVISION_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10"}
 WHOLE_SET_SAMPLERS = (SequentialSampler, RandomSampler, WeightedRandomSampler, DistributedSampler)
@@ -56,9 +57,13 @@ def open_images(
     default_size: Size | None = None,
     shrink: bool = True,
 ) -> Images:
-    """Pictures are fitted to `size` or else `default_size`; an array must have `size` already.
+    """Open a file, a folder, an array, a data set or a torchvision data set's name as `Images`.
 
-    Else they get their commonest size or, with `shrink`, a small one if that is large or rare.
+    Pictures are fitted to `size`, or else to `default_size`. With neither, they get their commonest
+    size. With `shrink`, they instead get a small square size if the commonest is large, or if no
+    more than half of them have it.
+
+    Arrays are never resized, so they must already have any `size` and `channels` that are given.
     """
     fit = partial(_common_form, size=size or default_size, channels=channels, shrink=shrink)
     if isinstance(data, str | Path) and not Path(data).expanduser().exists():
@@ -90,7 +95,7 @@ def _from_array(array: np.ndarray, layout: str | None) -> Images:
 
 
 def _like(stack: np.ndarray, count: int, read: Callable[..., np.ndarray], **rest: Any) -> Images:
-    """Images with the type and shape of those in a stack [N, C, H, W]."""
+    """Build `Images` with the dtype and image shape of a stack [N, C, H, W]."""
     if count == 0:
         raise ValueError("the data holds no images")
     channels, *size = stack.shape[1:]
@@ -119,7 +124,7 @@ def _from_array_files(folder: Path, files: list[Path], layout: str | None) -> Im
 
 
 def _file_as_stack(file: Path, layout: str | None) -> np.ndarray:
-    """[N, C, H, W] of one of a folder's files, which holds one image or several."""
+    """Read one of a folder's array files, which holds one image or several, as [N, C, H, W]."""
     array = read_array(file)
     has_channels = min(array.shape[0], array.shape[-1]) <= MOST_PICTURE_CHANNELS
     if array.ndim == 3 and layout is None and not has_channels:
@@ -132,7 +137,10 @@ def _file_as_stack(file: Path, layout: str | None) -> np.ndarray:
 
 
 class _RowReader:
-    """Keeps the last file open, since an .npz file can only be read whole."""
+    """Reads images from array files by row.
+
+    It keeps the last file's array, since an array in an .npz file can only be read whole.
+    """
 
     def __init__(self, layout: str | None) -> None:
         self.layout = layout
@@ -149,7 +157,10 @@ class _RowReader:
 def _across_files(
     folder: Path, files: list[Path], pages: Sequence[Any], read: Callable[..., Any]
 ) -> tuple[list[str], Callable[[Sequence[int]], np.ndarray]]:
-    """Each image's name, and the reader of a batch. `pages` lists the images of each file."""
+    """Return each image's name, and a function that reads a batch by index across all the files.
+
+    `pages` lists each file's images: the pages of a picture, or the rows of an array.
+    """
     places = [(file, page) for file, held in zip(files, pages, strict=True) for page in held]
     names = [
         file.relative_to(folder).with_suffix("").as_posix() + f"_page{page}" * (len(held) > 1)
@@ -162,7 +173,10 @@ def _across_files(
 def _read_places(
     places: list[tuple[Path, int]], read: Callable[..., Any], at: Sequence[int]
 ) -> np.ndarray:
-    """Opens each file once for a run of its pages."""
+    """Read the images at the indices `at`, where `places` gives each one's (file, page).
+
+    Consecutive images from the same file share one call of `read`.
+    """
     runs = groupby((places[index] for index in at), lambda place: place[0])
     files, pages = zip(*((file, [page for _, page in run]) for file, run in runs), strict=True)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -172,6 +186,7 @@ def _read_places(
 def _common_form(
     forms: Sequence[Form], size: Size | None, channels: int | None, shrink: bool
 ) -> Form:
+    """Choose the shape and dtype that all the pictures get, as `open_images` describes."""
     if size is None:
         size, sharing = Counter(form.shape[1:] for form in forms).most_common(1)[0]
         if shrink and (2 * sharing <= len(forms) or max(size) > LARGEST_KEPT_SIDE):
@@ -201,7 +216,7 @@ def _indexable(data: Any) -> Any:
 
 
 def _data_of_loader(loader: DataLoader[Any]) -> Any:
-    """Its data set, or the split of it that its sampler picks."""
+    """Return a DataLoader's data set, or the subset of it that its sampler picks."""
     if loader.collate_fn not in (default_collate, default_convert):
         raise ValueError(
             "this DataLoader has its own collate_fn, which would not be applied: pass its "
@@ -228,6 +243,7 @@ def _from_dataset(dataset: Any, layout: str | None, fit: Fit) -> Images:
 
 
 def _item(dataset: Any, index: int) -> Any:
+    """Return a data set's image at `index`, without any label that comes with it."""
     item = dataset[int(index)]
     if isinstance(item, Mapping):
         if "image" not in item:
@@ -248,12 +264,15 @@ def _read_array_items(
 
 
 def _as_stack(image: np.ndarray, layout: str | None) -> np.ndarray:
-    """[1, C, H, W] of one image."""
+    """View one image as [1, C, H, W]."""
     return channels_first(image[None], "nhw" if image.ndim == 2 else layout)
 
 
 def _checked_like(first: np.ndarray, stack: np.ndarray, name: str) -> np.ndarray:
-    """Floats of any width go together, but integers of another type have another scale."""
+    """Return `stack`, or raise an error if its images differ from `first` in shape or dtype.
+
+    Floats of different widths may mix. Integer types may not, since each has its own scale.
+    """
     floats = first.dtype.kind == stack.dtype.kind and first.dtype.kind in "fc"
     if stack.shape[1:] != first.shape[1:] or not (floats or stack.dtype == first.dtype):
         raise ValueError(
@@ -264,7 +283,7 @@ def _checked_like(first: np.ndarray, stack: np.ndarray, name: str) -> np.ndarray
 
 
 def _download(name: str) -> Any:
-    """The training split, in torch's cache folder."""
+    """Return a torchvision data set's training split, downloading it to torch's cache if needed."""
     spellings = {key.replace("-", ""): value for key, value in TORCHVISION_SETS.items()}
     class_name = spellings.get(name.lower().replace("-", "").replace("_", ""))
     if class_name is None:

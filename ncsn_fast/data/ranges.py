@@ -12,30 +12,35 @@ from ncsn_fast.data.interface import Images
 Range = tuple[float, float]
 
 UNIT: Range = (0.0, 1.0)
-SLACK = 0.5  # of a range's width: resampling overshoots it a little, and another scale by far
-OVERSHOOT = 0.1  # of samples that were not clamped to [0, 1]
-# Unsigned data that stays at or below these holds counts, such as a 0/1 mask or a 12-bit scan.
+# How far values may lie outside a range, as a fraction of its width. Resampling overshoots by less
+# than this, and data on another scale by far more.
+SLACK = 0.5
+OVERSHOOT = 0.1  # how far outside [0, 1] samples that were not clamped may lie
+# By an unsigned type's maximum: data that never exceeds this value is taken for counts and is not
+# scaled. Examples are a 0/1 mask in 8 bits and a 12-bit scan in 16.
 LARGEST_COUNT = {255: 1, 65535: 2**14 - 1}
-WIDE_RANGE = 100  # values in [0, 1] are then at most a hundredth of it
+WIDE_RANGE = 100  # a range this many times as wide as another is taken to be in other units
 
 
 @dataclass(frozen=True)
 class Survey:
-    """What one pass over the data found. It does not depend on the scale that is chosen later."""
+    """The range and the hash of a data set's values. Neither depends on `Images.scale`."""
 
-    stored: Range
+    stored: Range  # the lowest and highest value, before any scaling
     digest: str
 
     def range_of(self, images: Images) -> Range:
+        """Return the range of the values that `images.batch` gives, after its scaling."""
         stored = torch.tensor(self.stored, dtype=torch.float32, device="cpu")
         low, high = (stored / (images.scale or images.full_scale)).tolist()
         return low, high
 
 
 def survey(images: Images, is_known: Tensor | None = None) -> Survey:
-    """Read every image once, so that a bad one is named before any work starts.
+    """Read every image once, and return the range and the hash of their values.
 
-    With a mask [N, C, H, W], only the values where it is true count.
+    An image that holds NaN or infinity raises an error here, before any work starts. With a mask
+    `is_known` [N, C, H, W], only the values where it is true count.
     """
     low, high, digest = math.inf, -math.inf, hashlib.sha256(repr(images.shape).encode())
     unscaled = replace(images, scale=1)
@@ -57,10 +62,11 @@ def survey(images: Images, is_known: Tensor | None = None) -> Survey:
 
 
 def suitably_scaled(images: Images, found: Survey, other: Range | None) -> Images:
-    """Unsigned values as fractions of their type's largest, unless they are counts.
+    """Return `images` with a `scale` that maps 8-bit and 16-bit values to [0, 1], where apt.
 
-    `other` is the range of the model or the data that they will meet, if that is known. Where it is
-    not about [0, 1], the values keep their own units too.
+    The values keep their own units if they are counts (see LARGEST_COUNT), or if `other` is not
+    about [0, 1]. `other` is the range of the model or the data that they will be used with, if that
+    is known.
     """
     are_counts = found.stored[1] <= LARGEST_COUNT.get(images.full_scale, 0)
     keeps_units = are_counts or (other is not None and not is_about(other, UNIT))
@@ -74,6 +80,7 @@ def is_about(values: Range, expected: Range) -> bool:
 
 
 def check_suits_model(values: Range, trained_on: Range) -> None:
+    """Raise an error if the values seem to be on another scale than the model's training data."""
     is_unit = 0 <= values[0] < values[1] <= 1
     if not is_about(values, trained_on) or (is_unit and trained_on[1] >= WIDE_RANGE):
         raise ValueError(
@@ -82,7 +89,10 @@ def check_suits_model(values: Range, trained_on: Range) -> None:
 
 
 def check_same_range(samples: Range, reference: Range) -> None:
-    """Poor samples may be duller or noisier than the data, but not in other units."""
+    """Raise an error if the samples and the reference seem to be in different units.
+
+    The check is loose, since poor samples may be duller or noisier than the data.
+    """
     narrow, wide = sorted((samples, reference), key=lambda ends: ends[1] - ends[0])
     is_unit = -OVERSHOOT <= narrow[0] <= narrow[1] <= 1 + OVERSHOOT
     widths = narrow[1] - narrow[0], wide[1] - wide[0]

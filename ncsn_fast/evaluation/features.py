@@ -1,4 +1,4 @@
-"""The networks whose features samples are compared in."""
+"""The feature networks with which `evaluate` compares samples to reference images."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -19,7 +19,11 @@ Features = str | Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Extractor:
-    """`run` takes images [N, C, H, W] and gives features, and Inception's logits or None."""
+    """A feature network and its name.
+
+    `run` takes images [N, C, H, W] and returns (features [N, D], logits). Only Inception has
+    logits, and the others give None.
+    """
 
     name: str
     run: Callable[[Tensor], tuple[Tensor, Tensor | None]]
@@ -28,6 +32,7 @@ class Extractor:
 def make_extractor(
     features: Features, weights: str | Path | None, device: torch.device
 ) -> Extractor:
+    """Build the extractor for "inception", a Hugging Face model's name, or a callable."""
     if features == "inception":
         return _inception(weights, device)
     if weights is not None:
@@ -47,7 +52,10 @@ def make_extractor(
 
 @contextmanager
 def _in_eval_mode(features: object) -> Iterator[None]:
-    """For a module or one of its methods. Each layer then gets back the mode that it had."""
+    """Put a module, or the module that owns a method, in eval mode for this block.
+
+    Each layer then gets back the mode that it had. Any other callable is left alone.
+    """
     module = getattr(features, "__self__", features)
     modes = (
         {part: part.training for part in module.modules()} if isinstance(module, nn.Module) else {}
@@ -71,7 +79,7 @@ def _as_rgb(images: Tensor) -> Tensor:
 
 
 def _inception(weights: str | Path | None, device: torch.device) -> Extractor:
-    """torch-fidelity's port of the TensorFlow network, with its resizing."""
+    """Load torch-fidelity's port of the TensorFlow Inception network, which resizes its input."""
     library = import_extra("torch_fidelity.feature_extractor_inceptionv3", "evaluate")
     if weights is None:
         state = torch.hub.load_state_dict_from_url(
@@ -97,6 +105,7 @@ def _inception(weights: str | Path | None, device: torch.device) -> Extractor:
 
 
 def _hugging_face(name: str, device: torch.device) -> Extractor:
+    """Load a transformers model. Its features are the pooled output, or else the first token."""
     transformers = import_extra("transformers", "huggingface")
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     network, report = transformers.AutoModel.from_pretrained(

@@ -1,1 +1,1 @@
-"""NCSN and NCSNv2 in plain PyTorch, under the official state-dict names."""
+"""The score networks in plain PyTorch. NCSN and NCSNv2 keep the official state-dict names."""

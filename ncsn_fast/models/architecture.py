@@ -8,7 +8,10 @@ INPUT_TRANSFORMS = (None, "logit", "rescaled")
 
 
 class Stage(NamedTuple):
-    """Two residual blocks and the refine block that reads them. Channels count in widths."""
+    """Two residual blocks and the refine block that reads them.
+
+    `channels` and `refine_channels` are multiples of the network's width.
+    """
 
     name: str
     channels: int
@@ -42,12 +45,14 @@ STAGES["deepest"] = (
 
 @dataclass(frozen=True)
 class Architecture:
+    """The layers and options of an NCSN or NCSNv2 network."""
+
     channels: int
     width: int
     depth: str = "base"
-    # Rows of NCSN's conditional norms; None is NCSNv2, whose norms never see the label.
+    # How many noise levels NCSN's conditional norms have. None means NCSNv2, whose norms have none.
     norm_levels: int | None = None
-    # False is the plain conditional instance norm, which has no alpha term.
+    # True means InstanceNorm++. False means plain conditional instance norm, with no alpha term.
     norm_keeps_means: bool = True
     activation: str = "elu"
     input_transform: str | None = None
@@ -83,13 +88,14 @@ class Architecture:
 
     @property
     def unit(self) -> float:
+        """The width of `input_range`."""
         return self.input_range[1] - self.input_range[0]
 
     def chain_divides(self, levels: int) -> bool:
-        """Whether the score is the last layer's output over sigma, for a model of so many levels.
+        """Whether the last layer's output must be divided by sigma to give the score.
 
-        One that never sees its label can serve several levels in no other way, even if it leaves
-        the division to its sampler.
+        It must if the network ends with that division. It also must if the network ignores its
+        label and has several noise levels: such a fork divides in its sampler.
         """
         return self.divide_by_sigma or (not self.conditional and levels > 1)
 
@@ -98,7 +104,7 @@ class Architecture:
             raise ValueError(f"sigmas has {levels} levels, but the weights have {self.norm_levels}")
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
-        """Refuse an image shape (C, H, W) that the network cannot take."""
+        """Raise an error for an image shape (C, H, W) that the network cannot take."""
         if len(shape) != 3 or shape[0] != self.channels:
             raise ValueError(
                 f"this network takes {self.channels}-channel images of shape "

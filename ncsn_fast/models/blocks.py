@@ -33,7 +33,7 @@ def _then_halve(conv: nn.Conv2d) -> nn.Module:
 
 
 class NoNorm(nn.Module):
-    """Stands where NCSN has a norm and NCSNv2 has none."""
+    """The identity, for the places where NCSN has a norm and NCSNv2 has none."""
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
         return x
@@ -102,6 +102,8 @@ class UnitChain(nn.Module):
 
 
 class MultiScaleFusion(nn.Module):
+    """Convolves a fine map and a coarse one, and adds them at the fine one's size."""
+
     def __init__(self, architecture: Architecture, inputs: Sequence[int], outputs: int) -> None:
         super().__init__()
         self.convs = nn.ModuleList(conv3x3(channels, outputs) for channels in inputs)
@@ -114,6 +116,8 @@ class MultiScaleFusion(nn.Module):
 
 
 class ChainedPooling(nn.Module):
+    """RefineNet's chained residual pooling."""
+
     def __init__(self, architecture: Architecture, channels: int) -> None:
         super().__init__()
         self.act = make_activation(architecture.activation)

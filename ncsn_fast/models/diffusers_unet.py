@@ -32,14 +32,14 @@ class DiffusersArchitecture(SigmaArchitecture):
 
     @property
     def shrinkage(self) -> int:
-        return 1 << len(self.config["block_out_channels"]) - 1
+        return 1 << (len(self.config["block_out_channels"]) - 1)
 
     def build(self) -> "DiffusersNetwork":
         return DiffusersNetwork(self)
 
 
 class DiffusersNetwork(SigmaNetwork):
-    """`unet` is diffusers' own module."""
+    """Wraps diffusers' own module, `unet`, and converts its prediction to a score."""
 
     architecture: DiffusersArchitecture
 
@@ -52,10 +52,9 @@ class DiffusersNetwork(SigmaNetwork):
         if prediction == "score":
             return self.unet((x - low) / (high - low), sigma / (high - low)).sample / (high - low)
         # DDPM's state is signal * (the image in [-1, 1]) + noise * z, with a variance of 1.
-        half_range, steps = (
-            (high - low) / 2,
-            len(self.sigmas) - 1 - position_among(self.sigmas, sigma),
-        )
+        half_range = (high - low) / 2
+        # DDPM counts its time steps up from the lowest noise level.
+        steps = len(self.sigmas) - 1 - position_among(self.sigmas, sigma)
         sigma = sigma.view(-1, 1, 1, 1)
         scale = (sigma**2 + half_range**2).rsqrt()
         signal, noise, state = half_range * scale, sigma * scale, (x - (low + high) / 2) * scale

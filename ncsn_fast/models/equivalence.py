@@ -1,4 +1,4 @@
-"""Shows that a live module is one of our networks, by comparing the two plans."""
+"""Checks that a module computes the same as our NCSN or NCSNv2, by comparing the two plans."""
 
 import hashlib
 from collections.abc import Hashable, Sequence
@@ -20,25 +20,26 @@ from ncsn_fast.models.weight_checks import check_finite
 from ncsn_fast.recording.graph import Node, evaluate
 from ncsn_fast.recording.record import Recording, record
 
-SIDE = 4  # of the coarsest map, at least, which circular padding needs
+SIDE = 4  # the least side of the coarsest feature map, so that circular padding fits
 
 
 def read_architecture(module: nn.Module, size: Sequence[int] = (0, 0)) -> Architecture:
-    """The architecture that computes just what `module` does, or an error if there is none.
+    """Return the architecture that computes exactly what `module` does, or raise an error.
 
-    They are compared on images of about this height and width.
+    The two are compared on images whose height and width are about `size`.
     """
     return checked_architecture(module, size)[0]
 
 
 def checked_architecture(module: nn.Module, size: Sequence[int]) -> tuple[Architecture, Recording]:
-    """Also returns the recording that showed it."""
+    """Return the result of `read_architecture`, and the module's recording that it came from."""
     weights = dict(module.named_parameters())
     of_weights = recognise(weights)
     check_finite(weights)
     architecture = nominal_architecture(module) or of_weights
     step = architecture.shrinkage
-    sides = [max(SIDE, side // step) * step for side in size]  # at which the official code works
+    # The official code works on sides that are multiples of `step`.
+    sides = [max(SIDE, side // step) * step for side in size]
     call = score_call((2, architecture.channels, *sides), torch.device("cpu"))
     recording = record(module, call)
     if recording.graph is None:
@@ -61,7 +62,7 @@ def checked_architecture(module: nn.Module, size: Sequence[int]) -> tuple[Archit
 
 
 def network_on_weights_of(module: nn.Module, architecture: Architecture) -> ScoreNetwork:
-    """Our network, holding the module's own parameters and sigmas."""
+    """Build a `ScoreNetwork` that shares the module's parameters and sigmas, without copies."""
     network = skeleton(architecture)
     for name, weight in module.named_parameters():
         layer, _, attribute = name.rpartition(".")
@@ -73,7 +74,10 @@ def network_on_weights_of(module: nn.Module, architecture: Architecture) -> Scor
 
 
 def _fingerprint(plan: Plan) -> list[Hashable]:
-    """The same for two plans that compute the same, in whatever order their operations run."""
+    """Hash each of a plan's outputs by the operations and constants that produce it.
+
+    The hashes do not depend on the order in which the operations run.
+    """
     prints: dict[Value | Node, Hashable] = {node: k for k, node in enumerate(plan.inputs)}
 
     def of(field: Any) -> Hashable:

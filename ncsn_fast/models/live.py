@@ -1,4 +1,7 @@
-"""What a live module's weights and attributes say about it: ours, the official one, or a fork."""
+"""Reads what a module's layers and attributes say about it, without running it.
+
+The module may be our network, the official one, or a fork of that.
+"""
 
 from dataclasses import replace
 
@@ -11,7 +14,7 @@ from ncsn_fast.models.recognise import architecture_with
 
 
 class Wrapper(nn.Module):
-    """A module that computes what `.module` does."""
+    """The base class of modules that compute the same as the `.module` that they wrap."""
 
     module: nn.Module
 
@@ -39,9 +42,10 @@ def input_transform(module: nn.Module) -> str | None:
 
 
 def nominal_architecture(module: nn.Module) -> Architecture | None:
-    """The architecture that a module's first and last layers name, if it looks like NCSN.
+    """Guess a module's architecture from its layers' names and sizes and from its attributes.
 
-    It may have other layers too, and its `forward` may compute something else.
+    Returns None if it lacks NCSN's first and last convolutions. The guess is not checked: the
+    module may have other layers too, and its `forward` may compute something else.
     """
     first, last = (getattr(module, name, None) for name in ("begin_conv", "end_conv"))
     if (

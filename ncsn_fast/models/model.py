@@ -15,7 +15,23 @@ Score = Callable[[Tensor, Tensor], Tensor]
 
 
 class ScoreNetwork(nn.Module):
-    """NCSN (arXiv:1907.05600) or NCSNv2 (arXiv:2006.09011): `model(x, labels)` is the score."""
+    """An NCSN (arXiv:1907.05600) or NCSNv2 (arXiv:2006.09011) network, in plain PyTorch.
+
+    `model(x, labels)` returns the score of images `x` [N, C, H, W]. `labels` are indices into
+    `sigmas`: one for the whole batch, or one for each image. The parameters have the names that the
+    official code gives them. Print the model to see its settings and where each came from.
+
+    Attributes:
+        sigmas: The noise levels, from the largest to the smallest, or None if they are unknown.
+        sampling: The `SamplingSettings` that `sample` uses by default.
+        title: A one-line description of the architecture.
+        origins: For each setting's name, where `load` found its value or that it was assumed.
+        divide_by_sigma: Whether `forward` divides its output by `sigmas[labels]`, as in NCSNv2.
+        logit_transform: Whether `forward` expects the logits of images in [0, 1].
+        rescaled: Whether `forward` expects images that are already scaled to [-1, 1].
+        input_range: The (low, high) that `forward` treats as [0, 1].
+        stages: The layout of the encoder's and the decoder's blocks, from the finest down.
+    """
 
     sigmas: Tensor | None
 
@@ -76,12 +92,15 @@ class ScoreNetwork(nn.Module):
 
     @property
     def input_range(self) -> tuple[float, float]:
-        """What `forward` maps to [0, 1]. With an input transform, the caller does that."""
+        """The (low, high) that `forward` treats as [0, 1].
+
+        It is (0, 1) for a network with an input transform, whose caller scales the data.
+        """
         is_transformed = self.logit_transform or self.rescaled
         return (not is_transformed and self.sampling.data_range) or (0, 1)
 
     def layers(self, h: Tensor, labels: Tensor) -> Tensor:
-        """All between the input's 2x - 1 and the division by sigma."""
+        """Run the layers alone, without the scaling of the input or the division by sigma."""
         h = self.begin_conv(h)
         skips = []
         for stage in self.stages:
@@ -124,7 +143,7 @@ class ScoreNetwork(nn.Module):
 
 
 def described_settings(model: Any, values: Mapping[str, object]) -> str:
-    """The model's title, and a line for each setting with where it came from."""
+    """Format the model's title, and a line for each setting with where it came from."""
     count = f"{sum(weight.numel() for weight in model.parameters()):,} parameters"
     lines = [
         f"  {name:<16} {'unknown' if value is None else value!s:<30} {model.origins.get(name, '')}"
@@ -142,7 +161,7 @@ def convolutions(module: nn.Module) -> dict[str, nn.Conv2d]:
 
 
 def skeleton(architecture: Architecture) -> ScoreNetwork:
-    """A network with no storage, which draws nothing from torch's random stream."""
+    """Build the network on the meta device, so that it takes no memory and no random numbers."""
     with torch.device("meta"):
         return ScoreNetwork(architecture)
 

@@ -21,7 +21,8 @@ from ncsn_fast.models.ncsnpp_layers import (
 )
 from ncsn_fast.models.sigma_network import SigmaArchitecture, SigmaNetwork, position_among
 
-LONGEST_PERIOD = 10_000  # of a discrete network's sinusoids, in levels over 2 pi
+# A discrete network embeds a level's index with frequencies from 1 down to 1 / LONGEST_PERIOD.
+LONGEST_PERIOD = 10_000
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class NcsnppArchitecture(SigmaArchitecture):
     level_channels: tuple[int, ...]  # at each resolution, from the image's own down
     width: int
     blocks: int  # at each resolution
-    attention_levels: tuple[int, ...]
+    attention_levels: tuple[int, ...]  # the indices of the resolutions that have attention
     is_pyramid: bool = False  # whether the image enters and leaves at every resolution
     is_discrete: bool = False  # whether it was trained on a level's index, and not on sigma
 
@@ -46,14 +47,18 @@ class NcsnppArchitecture(SigmaArchitecture):
 
     @property
     def shrinkage(self) -> int:
-        return 1 << len(self.level_channels) - 1
+        return 1 << (len(self.level_channels) - 1)
 
     def build(self) -> "Ncsnpp":
         return Ncsnpp(self)
 
 
 class Ncsnpp(SigmaNetwork):
-    """`all_modules` holds every layer in the order of use, and `actions` says what each is for."""
+    """The NCSN++ U-Net.
+
+    `all_modules` holds every layer in the order of use, as in score_sde. `actions` lists the steps
+    that `score` takes with them.
+    """
 
     architecture: NcsnppArchitecture
 
@@ -63,7 +68,7 @@ class Ncsnpp(SigmaNetwork):
         angles = [] if architecture.is_discrete else [FourierAngles(width)]
         dense = nn.Linear(width * (1 + len(angles)), embedded), nn.Linear(embedded, embedded)
         self.all_modules = nn.ModuleList([*angles, *map(initialised, dense)])
-        self.actions: list[tuple[str, int]] = []  # with the index of the first layer that each uses
+        self.actions: list[tuple[str, int]] = []  # (action, the index of its first layer)
         kept = self._add_encoder()
         self._add("block", ConditionedBlock(kept[-1], kept[-1], embedded))
         self._add("layer", SelfAttention(kept[-1]))
@@ -75,7 +80,7 @@ class Ncsnpp(SigmaNetwork):
         self.all_modules.extend(layers)
 
     def _add_encoder(self) -> list[int]:
-        """Returns the channels of each map that it keeps for the decoder."""
+        """Add the encoder's layers, and return the channel count of each skip connection."""
         layout, embedded = self.architecture, 4 * self.architecture.width
         self._add("layer", convolution(layout.channels, layout.width))
         self._add("keep")
@@ -110,7 +115,7 @@ class Ncsnpp(SigmaNetwork):
                 self._add("block", ConditionedBlock(channels, channels, embedded, "up"))
 
     def forward(self, x: Tensor, sigma: Tensor | float) -> Tensor:
-        """A discrete network also takes integer labels, as score_sde's does."""
+        """Return the score. A discrete network also takes integer labels, as score_sde's does."""
         sigma = torch.as_tensor(sigma, device=x.device)
         if self.architecture.is_discrete and not sigma.is_floating_point():
             sigma = self.sigmas[sigma.reshape(-1)]
@@ -140,6 +145,7 @@ class Ncsnpp(SigmaNetwork):
         return output / sigma.view(-1, 1, 1, 1)
 
     def _embedding(self, sigma: Tensor, unit: float) -> Tensor:
+        """Embed sigma [N] as [N, 4 * width]. `unit` is the width of the data's range."""
         *fourier, first, second = (self.all_modules[k] for k in range(self.actions[0][1]))
         if fourier:
             angles = fourier[0](sigma / unit)

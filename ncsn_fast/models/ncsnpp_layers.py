@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-HALF_ROOT = math.sqrt(0.5)  # keeps the variance of a sum of two
+HALF_ROOT = math.sqrt(0.5)  # a sum of two independent maps times this has the variance of one
 DROPOUT = 0.1
 NEAR_ZERO = 1e-5  # the gain of each block's last layer, so that a new block starts as its shortcut
 FOURIER_DEVIATION = 16
@@ -15,7 +15,10 @@ RESAMPLING = {"up": (2, 1, (2, 1)), "down": (1, 2, (1, 1)), "blur": (1, 1, (2, 2
 
 
 def upfirdn2d(x: Tensor, kernel: Tensor, up: int, down: int, pad: tuple[int, int]) -> Tensor:
-    """For the uses in RESAMPLING. The recorder knows this name, and fuses the call."""
+    """Upsample, pad, apply a FIR filter and downsample, for the cases in RESAMPLING only.
+
+    The recorder finds this function by its name, so that the call can be fused.
+    """
     channels, filters = x.shape[1], kernel.expand(x.shape[1], 1, -1, -1)
     if up > 1:
         return F.conv_transpose2d(x, filters, None, up, len(kernel) - 1 - pad[0], groups=channels)
@@ -45,6 +48,8 @@ def group_norm(channels: int) -> nn.GroupNorm:
 
 
 class FourierAngles(nn.Module):
+    """The angles 2 pi * W * log(sigma) of Gaussian Fourier features. W is random and fixed."""
+
     def __init__(self, count: int) -> None:
         super().__init__()
         self.W = nn.Parameter(FOURIER_DEVIATION * torch.randn(count), requires_grad=False)
@@ -54,6 +59,8 @@ class FourierAngles(nn.Module):
 
 
 class PixelLinear(nn.Module):
+    """A linear layer over each pixel's channels, which score_sde calls NIN."""
+
     def __init__(self, channels: int, gain: float) -> None:
         super().__init__()
         self.W = nn.Parameter(nn.init.xavier_uniform_(torch.empty(channels, channels), gain))
@@ -64,7 +71,7 @@ class PixelLinear(nn.Module):
 
 
 class SelfAttention(nn.Module):
-    """One head, over the pixels."""
+    """Single-head self-attention over the pixels, with a residual connection."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -92,7 +99,7 @@ class ConditionedBlock(nn.Module):
         self.Conv_2 = convolution(inputs, outputs, 1) if how or inputs != outputs else None
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
-        """`embedding` has been through its activation."""
+        """Apply the block. The caller has already applied SiLU to `embedding`."""
         h = self.Conv_0(resample(F.silu(self.GroupNorm_0(x)), self.how))
         h = F.silu(self.GroupNorm_1(h + self.Dense_0(embedding)[..., None, None]))
         h = self.Conv_1(F.dropout(h, DROPOUT) if self.training else h)
@@ -100,7 +107,11 @@ class ConditionedBlock(nn.Module):
 
 
 class InputPath(nn.Module):
-    """Brings the image, or the level before, past a level's blocks. Returns (that, h)."""
+    """Downsamples a second path, `bypass`, and adds it to the encoder's feature map `h`.
+
+    In a pyramid, `bypass` is the input image. Otherwise it is the image at first, and then the
+    previous `InputPath`'s sum. `forward` returns the new (bypass, h).
+    """
 
     def __init__(self, inputs: int, outputs: int, is_pyramid: bool) -> None:
         super().__init__()
@@ -114,4 +125,5 @@ class InputPath(nn.Module):
         if self.is_pyramid:
             bypass = resample(bypass, "down")
             return bypass, h + self.Conv_0(bypass)
-        return ((h + self.Conv2d_0(resample(bypass, "blur"))) * HALF_ROOT,) * 2
+        h = (h + self.Conv2d_0(resample(bypass, "blur"))) * HALF_ROOT
+        return h, h

@@ -1,4 +1,4 @@
-"""InstanceNorm++ (Song & Ermon 2019), written as one affine map a sample and channel."""
+"""InstanceNorm++ (Song & Ermon 2019), written as one affine map for each image and channel."""
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,8 @@ def instance_norm_plus(x: Tensor, gamma: Tensor, alpha: Tensor | None, beta: Ten
 
 def _near_one(*shape: int) -> Tensor:
     values = torch.empty(shape)
-    return values if values.is_meta else values.normal_(1, 0.02)  # on meta it imports all of dynamo
+    # On the meta device, `normal_` would import all of dynamo.
+    return values if values.is_meta else values.normal_(1, 0.02)
 
 
 class InstanceNormPlus(nn.Module):

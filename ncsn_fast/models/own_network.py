@@ -15,7 +15,7 @@ from ncsn_fast.models.weight_checks import check_layout
 
 @dataclass(frozen=True)
 class OwnArchitecture(SigmaArchitecture):
-    """A file holds no code, so only the module's name is known of it."""
+    """Describes a user's module by its class name alone, since our files hold no code."""
 
     family: ClassVar[str] = "own"
     name: str
@@ -36,7 +36,7 @@ class OwnArchitecture(SigmaArchitecture):
         sigmas: Tensor,
         sampling: SamplingSettings,
     ) -> "OwnNetwork":
-        """A network on the CPU that holds a copy of the module, with these weights if given."""
+        """Wrap a float32 CPU copy of `module` in an `OwnNetwork`, and load `weights` if given."""
         model = OwnNetwork(self, copy.deepcopy(module).cpu().float())
         if weights is not None:
             check_layout(model.weights(), weights, self.name)
@@ -46,7 +46,7 @@ class OwnArchitecture(SigmaArchitecture):
 
 
 class OwnNetwork(SigmaNetwork):
-    """`network(x, sigma)` is the user's module, and gets float32 sigmas [N]."""
+    """Wraps the user's module, which is called as `network(x, sigma)` with float32 sigma [N]."""
 
     def __init__(self, architecture: OwnArchitecture, network: nn.Module) -> None:
         super().__init__(architecture)

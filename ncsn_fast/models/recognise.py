@@ -8,7 +8,7 @@ from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.model import skeleton
 from ncsn_fast.models.weight_checks import check_layout, some_of
 
-# A part of a key that only another family of score or diffusion networks has.
+# Parts of keys that only other families of networks have, and what the error then calls them.
 OTHER_FAMILIES = {
     "down_blocks.": "a network from diffusers, so name its pipeline's folder",
     "temb.": "a DDPM U-Net",
@@ -18,7 +18,10 @@ OTHER_FAMILIES = {
 
 
 def recognise(weights: Mapping[str, Tensor]) -> Architecture:
-    """The architecture that has exactly these parameters, with the official choices elsewhere."""
+    """Return the NCSN or NCSNv2 architecture that has exactly these weights, or raise an error.
+
+    Options that the weights do not show, such as the activation, get their official values.
+    """
     first = weights.get("begin_conv.weight")
     if first is None:
         families = (name for key in weights for part, name in OTHER_FAMILIES.items() if part in key)
@@ -45,7 +48,11 @@ def recognise(weights: Mapping[str, Tensor]) -> Architecture:
 def architecture_with(
     channels: int, width: int, layers: Collection[str], embedding: Tensor | None
 ) -> Architecture:
-    """`layers` are the top-level names, and `embedding` is the last norm's, if it has one."""
+    """Infer the depth and the kind of norm, and return the architecture.
+
+    `layers` are the names of the top-level modules. `embedding` is the last norm's table of weights
+    for each noise level, which only NCSN has.
+    """
     return Architecture(
         channels=channels,
         width=width,

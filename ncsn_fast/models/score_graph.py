@@ -19,18 +19,23 @@ from ncsn_fast.recording.shapes import aten
 
 
 class ScoreGraph(NamedTuple):
+    """A score network's graph, with any final division by sigma split off."""
+
     output: Node  # float32, before any division by `sigmas[labels]`
     divides: bool  # whether the module ends with that division
-    reads_labels: bool  # whether `output` depends on them
+    reads_labels: bool  # whether `output` depends on the labels
 
 
 def label_type(score: object) -> torch.dtype:
-    """That of a score's second argument, which is a level's index or sigma itself."""
+    """The dtype of a score's second argument: float32 for sigma, int64 for a level's index."""
     return torch.float32 if isinstance(score, SigmaNetwork) else torch.int64
 
 
 def score_call(shape: Sequence[int], device: torch.device, module: object = None) -> Call:
-    """`module(x, labels)` with no gradients, for x of this shape. The tensors take no memory."""
+    """Describe the call `module(x, labels)` for recording, with x of this shape.
+
+    The call has gradients off, and its tensors take no memory.
+    """
     kinds = torch.float32, label_type(module)
     x, labels = (torch.empty((), dtype=kind, device=device) for kind in kinds)
     with torch.no_grad():
@@ -53,6 +58,7 @@ def read_score_graph(graph: Graph, module: nn.Module) -> ScoreGraph:
 
 
 def _is_sigma(divisor: Node, labels: Node, sigmas: object) -> bool:
+    """Whether `divisor` is `sigmas[labels]`, viewed as [N, 1, 1, 1]."""
     view = view_of(divisor)
     lookup = lookup_of(view.base)
     if not lookup or not view.keeps_order or divisor.shape != (*labels.shape, 1, 1, 1):
@@ -63,7 +69,7 @@ def _is_sigma(divisor: Node, labels: Node, sigmas: object) -> bool:
 
 
 def score_plan(module: nn.Module, shape: Sequence[int]) -> Plan:
-    """The plan that a chain runs for x of this shape, on the device of the module's weights."""
+    """Compile the plan that sampling runs for x of this shape, on the module's device."""
     recording = record(module, score_call(shape, next(module.parameters()).device, module))
     if (graph := recording.graph) is None:
         raise ValueError(f"the module cannot be compiled: {recording.refusal}")

@@ -1,4 +1,4 @@
-"""Networks that see sigma itself, such as NCSN++ and DDPM, where NCSN sees a level's index."""
+"""Networks that take sigma itself, such as NCSN++ and DDPM. NCSN takes a noise level's index."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from ncsn_fast.models.weight_checks import check_layout
 class SigmaArchitecture(ABC):
     """Everything but the weights that decides which function such a network computes."""
 
-    family: ClassVar[str]  # its name in our files
+    family: ClassVar[str]  # the name of this kind of network in a safetensors file's header
     input_transform: ClassVar[None] = None
     channels: int
 
@@ -33,7 +33,7 @@ class SigmaArchitecture(ABC):
 
     @abstractmethod
     def build(self) -> "SigmaNetwork":
-        """With random weights."""
+        """Build the network, with random weights."""
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         if (
@@ -64,9 +64,19 @@ class SigmaArchitecture(ABC):
 
 
 class SigmaNetwork(nn.Module, ABC):
-    """`model(x, sigma)` is the score, in the data's units. `sigma` is a number, or one an image.
+    """A network that takes the noise level itself: NCSN++, a diffusers U-Net or your own module.
 
-    `sigmas` are the noise levels of its published chain, and their ends are its range.
+    `model(x, sigma)` returns the score of images `x` [N, C, H, W]. `sigma` is one number for the
+    whole batch, or one for each image. All three are in the data's units. Print the model to see
+    its settings and where each came from.
+
+    Attributes:
+        sigmas: The noise levels of the model's default sampler, from the largest to the smallest.
+            The first and the last bound the range of sigma that it was trained on.
+        sampling: The `SamplingSettings` that `sample` uses by default.
+        architecture: The network's layout. `architecture.channels` is an image's channel count.
+        title: A one-line description of the architecture.
+        origins: For each setting's name, where `load` found its value or that it was assumed.
     """
 
     sigmas: Tensor
@@ -84,10 +94,10 @@ class SigmaNetwork(nn.Module, ABC):
 
     @abstractmethod
     def score(self, x: Tensor, sigma: Tensor) -> Tensor:
-        """`sigma` is float32 [N]."""
+        """Return the score of x [N, C, H, W] at the noise levels `sigma`, which is float32 [N]."""
 
     def weights(self) -> dict[str, Tensor]:
-        """All that is stored of it, but for `sigmas`."""
+        """Return the state dict without `sigmas`."""
         return {k: v for k, v in self.state_dict(keep_vars=True).items() if k != "sigmas"}
 
     def __repr__(self) -> str:
@@ -100,13 +110,13 @@ type Network = ScoreNetwork | SigmaNetwork  # what `load` and `train` return
 
 
 def position_among(sigmas: Tensor, sigma: Tensor) -> Tensor:
-    """Each sigma's index among the noise levels, which between two is linear in log(sigma)."""
+    """Return each sigma's fractional index in `sigmas`, interpolating linearly in log(sigma)."""
     logs = sigmas.float().log()
     return ((logs[:-1] - sigma.log()[:, None]) / -logs.diff()).nan_to_num().clamp(0, 1).sum(1)
 
 
 def check_in_range(name: str, values: Tensor, sigmas: Tensor) -> None:
-    """Refuse noise levels that a model with these `sigmas` has never seen."""
+    """Raise an error if any of `values` lies outside the range of the model's `sigmas`."""
     low, high = sigmas[-1].item(), sigmas[0].item()
     least, most = values.min().item(), values.max().item()
     if not low * (1 - SIGMA_TOLERANCE) <= least <= most <= high * (1 + SIGMA_TOLERANCE):

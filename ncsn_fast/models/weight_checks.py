@@ -11,7 +11,7 @@ class WeightsNotFinite(ValueError):
 
 
 def check_finite(weights: Mapping[str, Tensor]) -> None:
-    # The extremes carry any NaN or infinity, and take one pass with no temporary.
+    # Any NaN or infinity shows in the minimum or maximum, which take one pass and no temporary.
     broken = [
         name
         for name, weight in weights.items()
@@ -22,6 +22,7 @@ def check_finite(weights: Mapping[str, Tensor]) -> None:
 
 
 def check_layout(expected: Mapping[str, Tensor], weights: Mapping[str, Tensor], title: str) -> None:
+    """Raise an error unless `weights` has exactly the names and shapes of `expected`."""
     faults = {
         "missing": [name for name in expected if name not in weights],
         "unexpected": [name for name in weights if name not in expected],
@@ -37,5 +38,6 @@ def check_layout(expected: Mapping[str, Tensor], weights: Mapping[str, Tensor], 
 
 
 def some_of(names: list[str]) -> str:
+    """Join the first three names for a message, and say how many more there are."""
     rest = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return ", ".join(names[:3]) + rest if names else "none"

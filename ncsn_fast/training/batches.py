@@ -1,4 +1,4 @@
-"""Each step's images as a function of the seed and the step alone, which makes resuming exact."""
+"""Training batches that depend only on the seed and the step, so that resuming is exact."""
 
 import numpy as np
 import torch
@@ -10,10 +10,11 @@ from ncsn_fast.data.ranges import Range
 from ncsn_fast.training.recipe import Recipe
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.02, 256
-SPLIT, ORDER, AUGMENT, NOISE, DROPOUT = range(5)
+SPLIT, ORDER, AUGMENT, NOISE, DROPOUT = range(5)  # the purposes that `stream_seed` takes
 
 
 def stream_seed(seed: int, purpose: int, number: int = 0) -> int:
+    """Derive an independent seed from the run's, for one purpose and one step or epoch."""
     return int(np.random.SeedSequence([seed, purpose, number]).generate_state(1)[0])
 
 
@@ -41,6 +42,7 @@ class Batches(Dataset[Tensor]):
         return torch.where(flipped, x.flip(-1), x) if self.recipe.flip else x
 
     def _index(self, position: int) -> int:
+        """Return the index of the image at this position in the sequence of shuffled epochs."""
         epoch, offset = divmod(position, len(self.training))
         if epoch != self.epoch:
             generator = np.random.default_rng(stream_seed(self.recipe.seed, ORDER, epoch))

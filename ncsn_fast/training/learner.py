@@ -1,4 +1,4 @@
-"""A model, its optimizer and its average, and the step that trains them."""
+"""A model with its optimizer and its EMA copy, and the step that trains them."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -20,12 +20,12 @@ from ncsn_fast.training.batches import DROPOUT, NOISE, stream_seed
 from ncsn_fast.training.recipe import Recipe
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
-# NCSN++'s published recipe, which every network that sees sigma gets.
+# NCSN++'s published learning rate, warm-up steps and gradient clipping, for every `SigmaNetwork`.
 SIGMA_RATE, SIGMA_WARM_UP, SIGMA_GRADIENT_NORM = 2e-4, 5000, 1.0
 
 
 def default_rate(model: Network) -> float:
-    """The published rate at width 128, and as much more as the network is narrower."""
+    """Return the default learning rate: the published one times 128 / width, and at most 1e-3."""
     if isinstance(model, SigmaNetwork):
         return min(1e-3, SIGMA_RATE * 128 / getattr(model.architecture, "width", 128))
     return min(1e-3, 1e-4 * 128 / model.begin_conv.out_channels)
@@ -60,11 +60,11 @@ class Learner:
         self.optimizer = torch.optim.Adam(model.parameters(), self.rate, fused=True)
         self.weights, self.averaged = list(model.parameters()), list(self.average.parameters())
         self.generator = torch.Generator(device)
-        # The sliced loss takes second derivatives: too fine for bfloat16, and not compilable.
+        # The sliced loss takes second derivatives, which bfloat16 spoils and which do not compile.
         denoising = recipe.loss == "denoising"
         self.autocast = denoising and has_fast_bfloat16(device)
         self.network: nn.Module = model
-        # NCSN++ has dropout, which cannot be recorded.
+        # Only NCSN and NCSNv2 train on the fused kernels: NCSN++'s dropout cannot be recorded.
         is_fusable = isinstance(model, ScoreNetwork) and device.type == "cpu" and has_cpu_kernels()
         if is_fusable and denoising and not (self.autocast or compile):
             self.network = accelerate(model)
@@ -76,7 +76,10 @@ class Learner:
             self.network = torch.compile(self.network, dynamic=False)  # type: ignore[assignment]
 
     def take_step(self, x: Tensor) -> Tensor:
-        """Train on this process's share of a batch, in the chain's space. Returns the loss."""
+        """Take one optimizer step on this process's share of a batch, and return the loss.
+
+        `x` has already been through `ChainSpace.from_data`.
+        """
         with self._seeded_dropout():
             loss = self._loss(x.contiguous().to(memory_format=self.layout))
             self.optimizer.zero_grad()
@@ -87,7 +90,7 @@ class Learner:
         self.optimizer.param_groups[0]["lr"] = self.rate * min(1, self.step / max(1, self.warm_up))
         self.optimizer.step()
         if self.recipe.ema:
-            # A short memory at first, so that the random start does not linger in a short run.
+            # The decay starts low, so that the average soon forgets the random initial weights.
             decay = min(self.recipe.ema, self.step / (self.step + 9))
             get_ema_multi_avg_fn(decay)(self.averaged, self.weights, None)
             for target, source in zip(self.average.buffers(), self.model.buffers(), strict=True):
@@ -96,7 +99,7 @@ class Learner:
 
     @contextmanager
     def _seeded_dropout(self) -> Iterator[None]:
-        """It draws from torch's own generators, which are the caller's outside this block."""
+        """Seed torch's global generators for this step's dropout, and restore them afterwards."""
         on_gpu = self.device.type == "cuda" and self.sees_sigma
         with torch.random.fork_rng([self.device] * on_gpu):
             seed = stream_seed(self.recipe.seed, DROPOUT, self.step) + (self.share.start or 0)
@@ -132,6 +135,7 @@ class Learner:
         )
 
     def tensors(self) -> dict[str, Tensor]:
+        """Return all that a checkpoint stores: the weights, Adam's moments and the EMA weights."""
         stored = stored_weights(self.model)
         for name, weight in self.model.named_parameters():
             if moments := self.optimizer.state.get(weight):
@@ -143,7 +147,10 @@ class Learner:
         return stored
 
     def restore(self, stored: Mapping[str, Tensor], step: int) -> None:
-        """The average and the optimizer; the model was built from the same file."""
+        """Restore the step, the EMA weights and Adam's state from a checkpoint's tensors.
+
+        The model's own weights are not restored here, since it was built from the same file.
+        """
         self.step = step
         if self.recipe.ema:
             self.average.load_state_dict(group(stored, "ema"), strict=False)

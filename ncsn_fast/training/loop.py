@@ -27,7 +27,8 @@ CHECKPOINT_SECONDS = 60
 LOSS_CHECK_STEPS = 20  # reading the loss makes a GPU wait
 MOST_WORKERS = 8
 REPORT_ATTEMPTS = 2
-FEWEST_LINES, MOST_STEPS_A_LINE = 20, 1000  # of the log that stands in for the progress bar
+# How often the loss is printed when there is no progress bar.
+FEWEST_LINES, MOST_STEPS_A_LINE = 20, 1000
 
 
 class Loop:
@@ -72,14 +73,14 @@ class Loop:
                 x = self.space.from_data(x.to(self.place.device, non_blocking=True))
                 try:
                     self.losses.append(learner.take_step(x))
-                except WeightsNotFinite:  # the fused kernels look before each step
+                except WeightsNotFinite:  # `accelerate` checks the weights before each step
                     raise self._diverged("weights are") from None
                 bar.update()
                 step = learner.step
                 report = is_reported(step)
                 overdue = time.monotonic() > self.saved_at + CHECKPOINT_SECONDS
                 due = step % checkpoint_every == 0 if checkpoint_every else overdue
-                # Nothing is saved before step 1, so settings that fail at once hold no folder.
+                # The first save follows step 1, so a run that fails at once leaves the folder free.
                 save = leads and (due or report or step in (1, steps))
                 log = speaks and bar.disable and (step % log_every == 0 or step == steps)
                 if save or log or len(self.losses) == LOSS_CHECK_STEPS:
@@ -101,10 +102,11 @@ class Loop:
             sampler=steps,
             num_workers=min(MOST_WORKERS, os.cpu_count() or 1) if needs_workers else 0,
             pin_memory=self.place.device.type == "cuda",
-            generator=torch.Generator(),  # or it would draw from the caller's stream
+            generator=torch.Generator(),  # or the loader would advance torch's global generator
         )
 
     def _mean_loss(self) -> float:
+        """Return and log the mean loss since the last call. Raises an error if it is not finite."""
         loss = torch.stack(self.losses).mean().item()
         self.losses.clear()
         if not math.isfinite(loss):
@@ -131,7 +133,8 @@ class Loop:
     def _report(self) -> None:
         """Write the report for this step. No failure of it may stop the run or its resumption."""
         step, held_out = self.learner.step, self.batches.held_out
-        # One mark for each attempt that has not returned, such as one killed for its memory.
+        # Each attempt creates a marker file, which stays if the process is killed, as for lack of
+        # memory. After REPORT_ATTEMPTS such kills, a resumed run skips this report.
         marks = [self.run.folder / f".report_{step}_attempt_{k}" for k in range(REPORT_ATTEMPTS)]
         try:
             if unused := [mark for mark in marks if not mark.exists()]:
@@ -143,6 +146,6 @@ class Loop:
                 f"the report at step {step} failed, and training goes on: {whole_error(error)}",
                 stacklevel=1,
             )
-        self.learner.model.train()  # with no average kept, the report was of this one
+        self.learner.model.train()  # without an EMA copy, the report put this model in eval mode
         for mark in marks:
             mark.unlink(missing_ok=True)

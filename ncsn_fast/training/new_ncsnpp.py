@@ -2,8 +2,9 @@
 
 from ncsn_fast.models.ncsnpp import NcsnppArchitecture
 
-LARGE_SIDE = 128  # from here on, images get the layout of the 256-pixel releases
-SMALLEST_SIDE, ATTENTION_SIDE = 4, 16  # of feature maps
+LARGE_SIDE = 128  # images this large or larger get the layout of the 256-pixel releases
+# No feature map is halved to under SMALLEST_SIDE. The first within ATTENTION_SIDE gets attention.
+SMALLEST_SIDE, ATTENTION_SIDE = 4, 16
 # Blocks at each resolution, by `depth`: for small images, and for large ones.
 BLOCKS = {"shallow": (1, 1), "base": (4, 2), "deeper": (8, 4)}
 
@@ -18,7 +19,11 @@ def published_chain(shape: tuple[int, ...]) -> tuple[int, float]:
 
 
 def ncsnpp_for(shape: tuple[int, ...], width: int, depth: str | None) -> NcsnppArchitecture:
-    """It halves the images for as long as their sides stay whole."""
+    """Choose an NCSN++ architecture for images of shape (C, H, W).
+
+    It has the released networks' resolutions, or fewer if halving would leave a side fractional or
+    under SMALLEST_SIDE.
+    """
     if (depth := depth or "base") not in BLOCKS:
         raise ValueError(f"depth is {depth!r}; for NCSN++ choose from {list(BLOCKS)}")
     if width % (4 if width <= 32 else 32):

@@ -18,11 +18,14 @@ from ncsn_fast.score_matching import denoising_loss
 
 HELD_OUT_EVALUATIONS = 2048
 GRID_IMAGES, GRID_EVALUATIONS = 16, 50
-SIGMA_LEVELS = 32  # of a network that sees sigma, whose thousand levels are close together
+SIGMA_LEVELS = 32  # the most levels to report for a `SigmaNetwork`, which has a thousand or so
 
 
 def _backend(model: Network) -> str | None:
-    """A fault in a GPU kernel can end the process, which is too much to risk for a report."""
+    """Choose the back end for a report: the default on the CPU, and plain torch elsewhere.
+
+    A fault in a GPU kernel can end the process, which is too much to risk for a report.
+    """
     return None if next(model.parameters()).is_cpu else "torch"
 
 
@@ -38,7 +41,10 @@ def reported_levels(model: Network) -> list[int]:
 
 @torch.no_grad()
 def held_out_losses(model: Network, x: Tensor) -> list[float]:
-    """A value's share of the denoising loss at each reported level: 0.5 for a score of zero."""
+    """Return the denoising loss per value of x, at each reported noise level.
+
+    A network whose score is zero gets about 0.5.
+    """
     sigmas, score = model.sigmas, accelerate(model, backend=_backend(model), frozen=True)
     assert sigmas is not None
     levels = torch.tensor(reported_levels(model), device=sigmas.device)[:, None]
@@ -55,7 +61,10 @@ def held_out_losses(model: Network, x: Tensor) -> list[float]:
 def write_report(
     folder: Path, step: int, model: Network, held_out: Tensor | None, board: Any
 ) -> None:
-    """`board` is a TensorBoard writer, or None."""
+    """Write a step's held-out losses as a CSV file, and a grid of samples as a PNG.
+
+    They also go to `board`, a TensorBoard writer, unless that is None.
+    """
     assert model.sigmas is not None
     if held_out is not None:
         losses = dict(zip(reported_levels(model), held_out_losses(model, held_out), strict=True))
@@ -67,7 +76,8 @@ def write_report(
             for level, loss in losses.items():
                 board.add_scalar(f"held_out_levels/{level:04}", loss, step)
     chain: dict[str, Any] = {"method": "fast"}
-    if isinstance(model, SigmaNetwork):  # whose ODE leaves noise behind until it is well trained
+    # For a `SigmaNetwork`, "fast" solves an ODE, which leaves noise until it is well trained.
+    if isinstance(model, SigmaNetwork):
         chain = {"method": "ancestral", "evaluations": min(GRID_EVALUATIONS, len(model.sigmas))}
     try:
         images = sample(

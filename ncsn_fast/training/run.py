@@ -16,7 +16,7 @@ from ncsn_fast.files import differences, reading_json
 from ncsn_fast.training.learner import Learner
 from ncsn_fast.training.recipe import Recipe
 
-RETUNABLE = ("learning_rate", "batch_size")
+RETUNABLE = ("learning_rate", "batch_size")  # what `retune` lets a resumed run change
 
 
 class Stored(NamedTuple):
@@ -35,7 +35,11 @@ class Run:
         given: Collection[str],
         retune: bool,
     ) -> None:
-        """With `retune`, those RETUNABLE settings that the user has `given` may differ."""
+        """Collect the settings that a run already in `folder` must match to be resumed.
+
+        `given` names the settings that the user chose. With `retune`, those of them that are
+        RETUNABLE need not match.
+        """
         self.retunable = tuple(name for name in RETUNABLE if name in given)
         self.free = self.retunable if retune else ()
         self.folder, self.path = folder, folder / RUN_MODEL
@@ -45,7 +49,10 @@ class Run:
         self.settings: dict[str, Any] = json.loads(json.dumps(settings))
 
     def stored(self) -> Stored | None:
-        """The state to resume from. Refuses a folder that holds anything else."""
+        """Return the state to resume from, or None for a new run.
+
+        Raises an error if the folder holds another run, or other files and no run.
+        """
         if not self.path.exists():
             if any(file.name[0] != "." and file != self.reports for file in self.folder.glob("*")):
                 raise FileExistsError(

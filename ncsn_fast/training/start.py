@@ -31,14 +31,19 @@ from ncsn_fast.sampling.space import ChainSpace
 from ncsn_fast.training.new_ncsnpp import ncsnpp_for, published_chain
 from ncsn_fast.training.recipe import Recipe
 
-DISTANCE_IMAGES, DISTANCE_VALUES = 10_000, 2**26  # the most that the top sigma is measured on
-NARROW_SPAN = 0.5  # data that fills less of [0, 1] is stretched, or the lowest level would drown it
+# The top sigma is measured on at most this many images, and this many values in all.
+DISTANCE_IMAGES, DISTANCE_VALUES = 10_000, 2**26
+# Data that spans less of [0, 1] is stretched to fill it, or the lowest noise level would drown it.
+NARROW_SPAN = 0.5
 
 
 def starting_model(
     recipe: Recipe, given: Collection[str], images: Images, values: Range, init: nn.Module | None
 ) -> Network:
-    """`given` names the settings that the user chose, and `values` is the range of the images."""
+    """Build the model that training starts from: a new one, or a copy of `init`.
+
+    `given` names the settings that the user chose, and `values` is the range of the images.
+    """
     if values[0] == values[1]:
         raise ValueError(f"every value in the data is {values[0]}")
     sees_sigma = recipe.family == "ncsnpp" if init is None else not looks_like_ncsn(init)
@@ -48,7 +53,7 @@ def starting_model(
 
 
 def _data_range(images: Images, values: Range, inherited: Range | None) -> Range | None:
-    """What the network is to map to [0, 1]. None if the data lies there already."""
+    """Return the range that the network should map to [0, 1], or None if no mapping is needed."""
     if inherited:
         check_suits_model(values, inherited)
         return inherited
@@ -59,7 +64,7 @@ def _data_range(images: Images, values: Range, inherited: Range | None) -> Range
 def _sigma_network(
     recipe: Recipe, given: Collection[str], images: Images, values: Range, init: nn.Module | None
 ) -> SigmaNetwork:
-    """A new NCSN++, a copy of a network that sees sigma, or one around the user's own module."""
+    """Build a new NCSN++, copy a `SigmaNetwork`, or wrap the user's own module."""
     refuse_options("a network that sees sigma", step_size=recipe.step_size)
     levels, snr = published_chain(images.shape)
     inherited = init.sampling if isinstance(init, SigmaNetwork) else SamplingSettings(snr=snr)
@@ -95,6 +100,7 @@ def _sigma_network(
 def _ncsn(
     recipe: Recipe, given: Collection[str], images: Images, values: Range, init: nn.Module | None
 ) -> ScoreNetwork:
+    """Build a new NCSN or NCSNv2, or copy `init`, with noise levels and settings for the data."""
     if init is None:
         side = max(images.shape[1:])
         depth = recipe.depth or ("base" if side < 96 else "deeper" if side < 256 else "deepest")
@@ -143,7 +149,10 @@ def _ncsn(
 
 
 def _top_sigma(images: Images, space: ChainSpace) -> float:
-    """The largest distance between two images, in widths of the data's range."""
+    """Return the largest distance between two images, with the data's range scaled to [0, 1].
+
+    In a large data set, it is measured on an evenly spaced subset.
+    """
     values = math.prod(images.shape)
     count = min(len(images), DISTANCE_IMAGES, max(2, DISTANCE_VALUES // values))
     spread = np.linspace(0, len(images) - 1, count).astype(int).tolist()

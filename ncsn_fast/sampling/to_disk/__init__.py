@@ -1,1 +1,1 @@
-"""Long sampling runs to disk, which survive a kill and share out among processes."""
+"""Long sampling runs that write to disk, resume after a kill, and can span several processes."""

@@ -13,7 +13,7 @@ FRAMES, FRAME_MS, LAST_FRAME_MS = 60, 60, 2000
 
 
 def encode_animation(sampler: Sampler, indices: range, file: IO[bytes]) -> None:
-    """Runs these images' chains again, with the same noise."""
+    """Sample these images again with the same noise, and write their progress as a GIF grid."""
     space, steps = sampler.space, len(sampler.schedule.steps)
     shown = range(steps - 1, -1, -max(1, steps // FRAMES))
     states: dict[int, dict[int, Tensor]] = {step: {} for step in sorted(shown)}

@@ -16,12 +16,16 @@ from ncsn_fast.sampling.to_disk.job import Job
 from ncsn_fast.sampling.to_disk.outputs import ArrayFile, Output, PngFolder, numbered
 from ncsn_fast.sampling.to_disk.record import Record
 
-GREY = (0.25, 0.75)  # shares of white that are neither black nor white
-MOST_GREY_PIXELS = 0.25  # soft edges and JPEG's ringing make fewer
+GREY = (0.25, 0.75)  # a mask's pixel between these fractions of white counts as grey
+# A picture with a larger fraction of grey pixels is no mask. Soft edges and JPEG ringing give less.
+MOST_GREY_PIXELS = 0.25
 
 
 def inpainting_job(task: Inpainting, out: Path) -> Job:
-    """Completion k of a.png becomes out/a_k.png, or the next row of the array `out`."""
+    """Build the job that writes an inpainting task's results to a folder or a .npy file.
+
+    Completion k of a.png becomes out/a_k.png, or the next row of the array `out`.
+    """
     sampler, indices, names = task.sampler, task.indices, task.images.names
     if out.suffix.lower() in (*SUFFIXES, ".npz"):
         raise ValueError("--out is a folder or a .npy file")
@@ -56,7 +60,11 @@ def inpainting_job(task: Inpainting, out: Path) -> Job:
 
 
 def read_mask(path: Path) -> np.ndarray:
-    """True where a pixel is known: the opaque part of a picture with a hole, else its white."""
+    """Read a mask that is true where a pixel is known.
+
+    In a picture with transparency, the opaque pixels are known. In any other picture, the white
+    ones are. An array file is returned as it is.
+    """
     if path.suffix.lower() not in SUFFIXES:
         return read_array(path)
     with opened(path) as picture:

@@ -13,10 +13,11 @@ WRITERS = 4  # they mostly wait for the disk
 
 
 class Job:
-    """Processes share nothing but the folder: rank r of w takes every w-th image.
+    """Samples the images that an output lacks, and writes them.
 
-    `settings` go into the record, beside the sampler's. `has_images` tells whether any finished
-    image depends on that record.
+    Processes share nothing but the folder: rank r of w takes every w-th image. `settings` go into
+    the record, beside the sampler's. `has_images` tells whether any finished image depends on that
+    record.
     """
 
     def __init__(
@@ -35,7 +36,10 @@ class Job:
             record.claim({**settings_of(sampler), **settings}, has_images(), any_precision)
 
     def run(self, place: Place, progress: bool | None) -> tuple[int, bool]:
-        """How many images this process drew, and whether the output is now whole."""
+        """Sample and write this process's missing images.
+
+        Returns how many it sampled, and whether the whole output is now complete.
+        """
         output, lock = self.output, self.record.lock
         share = output.indices[place.rank :: place.world]
         with lock:
@@ -44,7 +48,7 @@ class Job:
         try:
             self._draw(missing, progress if place.rank == 0 else False)
         except FloatingPointError:
-            with lock:  # settings that gave no image must not hold the folder
+            with lock:  # if no image was written, free the folder for a run with other settings
                 if not self.has_images():
                     self.record.path.unlink(missing_ok=True)
             raise

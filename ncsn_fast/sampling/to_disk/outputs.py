@@ -1,4 +1,7 @@
-"""Where finished images go. Each is first a file of its own, so what is done is what exists."""
+"""The outputs that finished images go to: a folder of PNGs, or one array file.
+
+Each image is first written as a file of its own, so the files present show what is done.
+"""
 
 import os
 import zipfile
@@ -61,11 +64,12 @@ class Output(ABC):
         return bool(present) and any(self._name(index) in present for index in self.indices)
 
     def missing(self, share: range) -> list[int]:
+        """Return the indices in `share` whose images are not yet written."""
         present = self._names_present()
         return [index for index in share if self._name(index) not in present]
 
     def clean(self, share: range) -> None:
-        """Remove what killed writers left of these images."""
+        """Remove the partial files that killed writers left for the images in `share`."""
         partials = {name: target_of_partial(name) for name in self._names_present()}
         targets = set(partials.values()) - {None}
         mine = targets and targets.intersection(map(self._name, share))
@@ -75,21 +79,23 @@ class Output(ABC):
 
     def write(self, index: int, image: Tensor) -> None:
         # Another command for the same images may remove the unfinished file, or the empty folder.
+        # So every attempt but the last ignores FileNotFoundError.
         for attempts_left in reversed(range(WRITE_ATTEMPTS)):
-            with suppress(*[FileNotFoundError] * attempts_left):
+            ignored = [FileNotFoundError] if attempts_left else []
+            with suppress(*ignored):
                 with atomic_write(self.path(index)) as file:
                     self.encode(image, file)
                 return
 
     def finish(self) -> None:  # noqa: B027
-        """Called under the record's lock, once nothing is missing."""
+        """Complete the output. It is called under the record's lock, once no image is missing."""
 
     @abstractmethod
     def encode(self, image: Tensor, file: IO[bytes]) -> None: ...
 
     @abstractmethod
     def head(self, count: int) -> Tensor:
-        """The first images, read back."""
+        """Read back the first `count` images, as [N, C, H, W]."""
 
 
 class PngFolder(Output):
@@ -107,7 +113,11 @@ class PngFolder(Output):
 
 
 class ArrayFile(Output):
-    """.npz: `arr_0`, uint8 [N, H, W, C]. .npy: float32 or complex64 [N, C, H, W]."""
+    """One array file, whose images wait as raw files in a hidden folder until all are done.
+
+    An .npz file holds `arr_0`, uint8 [N, H, W, C]. A .npy file is float32 or complex64 [N, C, H,
+    W].
+    """
 
     suffix = ".raw"
 
@@ -120,7 +130,7 @@ class ArrayFile(Output):
 
     @contextmanager
     def _reading(self) -> Iterator[tuple[int, IO[bytes]]]:
-        """How many images the file holds, and a stream at the first."""
+        """Open and check the array, and yield its image count and a stream at its first image."""
         with ExitStack() as stack:
             stream: IO[bytes] = stack.enter_context(self.file.open("rb"))
             size = self.file.stat().st_size
@@ -145,6 +155,7 @@ class ArrayFile(Output):
         )
 
     def _held(self) -> int:
+        """Return how many images the array file already holds, or raise if it cannot be used."""
         if not self.file.exists():
             return 0
         with self._reading() as (count, _):
@@ -159,18 +170,23 @@ class ArrayFile(Output):
 
     def missing(self, share: range) -> list[int]:
         end = self.indices.start + self._held()
-        return super().missing(share[len(range(share.start, end, share.step)) :])
+        already_joined = len(range(share.start, end, share.step))
+        return super().missing(share[already_joined:])
 
     def encode(self, image: Tensor, file: IO[bytes]) -> None:
         file.write((to_bytes(image[None]) if self.is_zip else image.numpy()).tobytes())
 
     def _stored(self, count: int) -> Iterator[bytes]:
+        """Yield the bytes of each of the array file's first `count` images."""
         if count:
             with self._reading() as (_, stream):
                 yield from (stream.read(self.image_bytes) for _ in range(count))
 
     def finish(self) -> None:
-        """Join the images into the array. Those past `indices` stay, for a longer command."""
+        """Join the raw files into the array, and remove them.
+
+        Raw files outside `indices` stay, for a command that asks for more images.
+        """
         held = self._held()
         remove_partials(self.file.parent, self.file.name.__eq__)
         if held < len(self.indices):
@@ -187,6 +203,7 @@ class ArrayFile(Output):
         return content
 
     def _join(self, held: int) -> None:
+        """Write the array anew from the `held` images that it has, and then the raw files."""
         header = {
             "descr": self.dtype.str,
             "fortran_order": False,

@@ -1,4 +1,4 @@
-"""The record of what an output's images are, which keeps runs from mixing."""
+"""The JSON record of an output's settings, which keeps different runs' images from mixing."""
 
 import hashlib
 import json
@@ -23,7 +23,10 @@ ALIKE_PRECISIONS = ("fp16", "fp32")  # the defaults on a GPU and a CPU, which gi
 
 
 def settings_of(sampler: Sampler) -> dict[str, Any]:
-    """All that decides image k beyond rounding. The device and the batch size do not."""
+    """Return the settings that determine each image, up to rounding.
+
+    The device and the batch size are left out, since they change only the rounding.
+    """
     module, architecture = sampler.resolved.score, sampler.resolved.architecture
     assert isinstance(module, nn.Module)
     assert architecture is not None
@@ -68,7 +71,11 @@ class Record:
         self.path, self.lock = path, FileLock(path.with_name(f".{path.name}.lock"))
 
     def claim(self, settings: Mapping[str, Any], occupied: bool, any_precision: bool) -> None:
-        """Write the record, or check the one that is there."""
+        """Write the settings to a new record, or raise an error if an existing one differs.
+
+        `occupied` says that images exist already, which is an error if there is no record. With
+        `any_precision`, the precision is not compared if the record's is fp16 or fp32.
+        """
         remove_partials(self.path.parent, self.path.name.__eq__)
         asked = json.loads(json.dumps(settings))
         if not self.path.exists():
@@ -90,7 +97,10 @@ class Record:
             )
 
     def lists(self, path: Path) -> bool | None:
-        """Whether we wrote the file as it now is. None if it may be older than the list."""
+        """Whether the record lists this file with its present contents, so that we wrote it.
+
+        Returns None if that is unknown, because the record began without a list of files.
+        """
         stored = self._stored() if self.path.exists() else {"files": []}
         versions = [entry for entry in stored.get("files", ()) if entry.startswith(f"{path.name} ")]
         if not versions and ("files" not in stored or stored.get("began_unlisted")):
@@ -100,12 +110,12 @@ class Record:
 
     @contextmanager
     def writing(self, path: Path) -> Iterator[IO[bytes]]:
-        """As `atomic_write`, and the file is listed before it gets its name."""
+        """Write a file as `atomic_write` does, and list it in the record before it is renamed."""
         with atomic_write(path) as file:
             yield file
             file.seek(0)
             stored, entries = self._stored(), {_fingerprint(path, file)}
-            if path.exists():  # which a kill before the renaming would leave in place
+            if path.exists():  # list the old file too, since a kill before the rename leaves it
                 with path.open("rb") as old:
                     entries.add(_fingerprint(path, old))
             if "files" not in stored:
@@ -125,14 +135,17 @@ class Record:
 
 
 def _as_current_version(stored: dict[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
-    """Version 1 recorded the chain of a model with a data range in fractions of that range."""
+    """Convert a version 1 record to the current format. Others are returned unchanged.
+
+    For a model with a data range, version 1 holds the chain in fractions of that range.
+    """
     if stored.get("format_version") != 1:
         return stored
     stored = stored | {"format_version": FORMAT_VERSION}
     if stored["data_range"] and not stored["input_transform"]:
         low, high = stored["data_range"]
         stored["step_size"] *= (high - low) ** 2
-        # A hash of rounded values cannot be converted, so the other settings have to vouch for it.
+        # The chain's hash cannot be converted, so it is taken to match if the step size does.
         if math.isclose(stored["step_size"], asked["step_size"], rel_tol=2e-4):
             stored |= {name: asked[name] for name in ("step_size", "chain")}
     return stored

@@ -19,7 +19,11 @@ def sampling_job(
     file_format: str | None,
     previews: Sequence[Path] = (),
 ) -> Job:
-    """`previews` are the grid and the GIF to come, which are refused now if they are in the way."""
+    """Build the job that writes samples to a folder, or to a .npz or .npy file.
+
+    `previews` are the paths of the grid and the GIF that will follow. If another file is already at
+    one of them, the error comes now and not after the sampling.
+    """
     named = out.suffix[1:] if out.suffix in (".npz", ".npy") else None
     if out.suffix.lower() in SUFFIXES:
         raise ValueError("--out is a folder, a .npz or a .npy file; --grid makes one picture")
@@ -53,7 +57,10 @@ def sampling_job(
 
 
 def write_preview(record: Record, path: Path, encode: Callable[[IO[bytes]], None]) -> None:
-    """It may replace an earlier preview of the same output, and no other file."""
+    """Write a grid or a GIF with `encode`, and list it in the record.
+
+    It may replace an earlier preview of the same output, or an identical file, but no other.
+    """
     content = io.BytesIO()
     encode(content)
     with record.lock:
