@@ -4,7 +4,7 @@ NATIVE := pyproject.toml setup.py $(wildcard csrc/*.h csrc/*/*)
 # TORCH=torch==2.16.0 pins the version. Triton comes with CUDA builds of torch.
 TORCH ?= torch>=2.11,<2.17
 
-.PHONY: demo test test-all lint bench bench-all quality gpu-check
+.PHONY: demo test test-all lint reference bench bench-all quality gpu-check
 
 demo: .venv/.built
 	$(BIN)/python examples/demo.py samples.png
@@ -20,6 +20,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+reference: .venv/.dev
+	$(BIN)/python docs/build_reference.py
 
 bench: .venv/.bench
 	$(BIN)/pytest bench/bench_sampling.py --results build/bench.json

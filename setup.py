@@ -4,6 +4,7 @@ import os
 import platform
 import shlex
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -24,24 +25,30 @@ INSTRUCTION_SETS = {"baseline": ""}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS |= {"avx2": "-march=x86-64-v3", "avx512": "-march=x86-64-v4"}
 
+OPENMP, LINKING = "-fopenmp", "-fopenmp"
+if sys.platform == "darwin":
+    # Apple's compiler has OpenMP's pragmas but not its library. That comes with torch, and a second
+    # copy would stop the process, so its names are left to be found at run time, as Python's are.
+    OPENMP, LINKING = "-Xpreprocessor -fopenmp", "-undefined dynamic_lookup"
 
-def cpu_recipe() -> tuple[dict[str, tuple[str, str]], str]:
-    """Each object file's source and compiler, and the linker."""
-    compiler = f"{CXX} -fopenmp -fno-math-errno -ffp-contract=fast"
+
+def cpu_recipe() -> dict[str, tuple[str, str]]:
+    """Each object file's source and compiler."""
+    compiler = f"{CXX} {OPENMP} -fno-math-errno -ffp-contract=fast"
     objects = {
-        "bindings.o": ("cpu/bindings.cpp", f"{BINDINGS} -fopenmp"),
+        "bindings.o": ("cpu/bindings.cpp", f"{BINDINGS} {OPENMP}"),
         "network.o": ("cpu/network.cpp", compiler),
     }
     for name, flags in INSTRUCTION_SETS.items():
         objects[f"{name}.o"] = ("cpu/kernels.cpp", f"{compiler} {flags} -DNCSN_ISA={name}")
-    return objects, compiler
+    return objects
 
 
 class NinjaBuild(build_ext):
     def build_extension(self, extension: Extension) -> None:
         folder = Path(self.build_temp, extension.name)
         folder.mkdir(parents=True, exist_ok=True)
-        objects, linker = cpu_recipe()
+        objects, linker = cpu_recipe(), f"{CXX} {LINKING}"
         with (folder / "build.ninja").open("w") as file:
             writer = ninja.Writer(file)
             writer.rule("compile", "$tool -MD -MF $out.d -c $in -o $out", depfile="$out.d")

@@ -3,9 +3,8 @@
 import sys
 
 import ncsn_fast
-from ncsn_fast.data.pictures import save_grid
 
 if __name__ == "__main__":
     images = ncsn_fast.sample("fashion", n=36, seed=0, progress=True)
-    save_grid(images, sys.argv[1], columns=12)
+    ncsn_fast.save_images(images, sys.argv[1], columns=12)
     print(f"wrote {sys.argv[1]}")

@@ -9,7 +9,6 @@ import click
 import torch
 
 import ncsn_fast
-from ncsn_fast.data.pictures import save_grid
 
 
 @click.command(help=__doc__)
@@ -22,9 +21,9 @@ def main(out: Path, rows: int) -> None:
     completed = ncsn_fast.inpaint(model, images, left_half, completions=7, seed=0)
     given = torch.where(left_half, images, 0.5)
     sheet = torch.cat([given[:, None], completed.unflatten(0, (rows, 7))], dim=1)
-    save_grid(sheet.flatten(0, 1), out / "inpainting.png", columns=8)
+    ncsn_fast.save_images(sheet.flatten(0, 1), out / "inpainting.png", columns=8)
     paths = [ncsn_fast.interpolate(model, 8, seed=seed) for seed in range(rows)]
-    save_grid(torch.cat(paths), out / "interpolation.png", columns=8)
+    ncsn_fast.save_images(torch.cat(paths), out / "interpolation.png", columns=8)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 import ncsn_fast
-from ncsn_fast.data.pictures import save_grid
 
 FREQUENCIES = [-7, -1, 0, 1, 2, 4, 11]  # the 7 of 28 rows of k-space that are measured
 NOISE, SAMPLES = 0.02, 4
@@ -45,7 +44,7 @@ def main(out: str, n: int) -> None:
     }
     for name, images in rows.items():
         print(f"{name}: {-10 * (images - truth).square().mean((1, 2, 3)).log10().mean():.1f} dB")
-    save_grid(torch.cat([truth, *rows.values()]), out, columns=n)
+    ncsn_fast.save_images(torch.cat([truth, *rows.values()]), out, columns=n)
 
 
 if __name__ == "__main__":

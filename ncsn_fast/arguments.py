@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -24,14 +25,19 @@ def positive_number(name: str, value: Any) -> float:
 
 
 def check_flags(**flags: object) -> None:
-    """The string "False" is true, so it is refused."""
+    """Refuse anything but True, False or None, such as the string "False", which is true."""
     for name, value in flags.items():
         if value not in (None, True, False):
             raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
 def refuse_options(subject: str, **options: object) -> None:
-    """An option that would have no effect is an error."""
+    """Refuse any of these options that was given, since it would have no effect on the subject."""
     for name, value in options.items():
         if value is not None:
             raise ValueError(f"{name}= is no option for {subject}")
+
+
+def passed_on(arguments: Mapping[str, Any], *kept: str) -> dict[str, Any]:
+    """A function's `locals()` without those that it keeps, so that it need not list them twice."""
+    return {name: value for name, value in arguments.items() if name not in kept}

@@ -15,7 +15,14 @@ Field = Callable[[Tensor], Tensor]
 
 
 def exact_loss(score: Field, x: Tensor) -> Tensor:
-    """tr(ds/dx) + |s|^2 / 2 (Hyvarinen 2005). It takes one backward pass a dimension."""
+    """The score-matching loss `tr(ds/dx) + |s|^2 / 2` (Hyvarinen 2005).
+
+    It takes one backward pass for each dimension.
+
+    Args:
+        score: A function from a batch `[N, ...]` to its scores.
+        x: A batch of data.
+    """
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         s = score(x).reshape(len(x), -1)
@@ -26,9 +33,13 @@ def exact_loss(score: Field, x: Tensor) -> Tensor:
 def sliced_loss(
     score: Field, x: Tensor, *, variance_reduction: bool = True, directions: Tensor | None = None
 ) -> Tensor:
-    """v'(ds/dx)v + (v's)^2 / 2 for one normal v a sample (Song et al. 2019, arXiv:1905.07088).
+    """The sliced loss `v'(ds/dx)v + (v's)^2 / 2`, for a random direction v (arXiv:1905.07088).
 
-    Variance reduction puts the last term's expectation, |s|^2 / 2, in its place.
+    Args:
+        score: A function from a batch `[N, ...]` to its scores.
+        x: A batch of data.
+        variance_reduction: Whether to replace the last term by its expectation, `|s|^2 / 2`.
+        directions: The v to use, in place of a new normal draw.
     """
     v = torch.randn_like(x) if directions is None else directions
     with torch.enable_grad():
@@ -42,7 +53,14 @@ def sliced_loss(
 def denoising_loss(
     score: Field, x: Tensor, sigma: float | Tensor, *, noise: Tensor | None = None
 ) -> Tensor:
-    """|sigma * s(x + sigma * z) + z|^2 / 2 (Vincent 2011, weighted by sigma^2)."""
+    """The denoising loss `|sigma * s(x + sigma * z) + z|^2 / 2` (Vincent 2011, times sigma^2).
+
+    Args:
+        score: A function from a batch `[N, ...]` to its scores.
+        x: A batch of data.
+        sigma: The noise's standard deviation, or one for each sample.
+        noise: The z to use, in place of a new draw.
+    """
     z, sigma = torch.randn_like(x) if noise is None else noise, _per_sample(sigma, x)
     error = sigma * score(x + sigma * z) + z
     return 0.5 * _dot(error, error).mean()
@@ -56,13 +74,25 @@ def ladder_loss(
     labels: Tensor | None = None,
     noise: Tensor | None = None,
 ) -> Tensor:
-    """The denoising loss of `score(x, labels)` at one random level a sample: NCSN's objective."""
+    """NCSN's loss: the denoising loss at one random noise level for each sample.
+
+    Args:
+        score: A function `score(x, labels)`, where a label is the index of a noise level.
+        x: A batch of data.
+        sigmas: The noise levels.
+        labels: The levels to use, in place of random ones.
+        noise: The z to use, in place of a new draw.
+    """
     chosen = torch.randint(len(sigmas), [len(x)], device=x.device) if labels is None else labels
     return denoising_loss(lambda y: score(y, chosen), x, sigmas[chosen], noise=noise)
 
 
 def energy_score(energy: Field) -> Field:
-    """The score -dE/dx of an energy-based model, which gives one energy a sample."""
+    """Make the score function `-dE/dx` of an energy-based model.
+
+    Args:
+        energy: A function from a batch to one energy for each sample.
+    """
 
     def score(x: Tensor) -> Tensor:
         differentiable = torch.is_grad_enabled()
@@ -74,13 +104,26 @@ def energy_score(energy: Field) -> Field:
 
 
 def tweedie_denoise(score: Field, y: Tensor, sigma: float | Tensor) -> Tensor:
-    """E[x | y] = y + sigma^2 s(y), for y = x + sigma * z and the score of y's distribution."""
+    """Estimate x from `y = x + sigma * z`, as `E[x | y] = y + sigma^2 s(y)`.
+
+    Args:
+        score: The score function of the noisy data.
+        y: A batch of noisy data.
+        sigma: The noise's standard deviation, or one for each sample.
+    """
     return y + _per_sample(sigma, y) ** 2 * score(y)
 
 
 @torch.no_grad()
 def langevin_dynamics(score: Field, x: Tensor, steps: int, step_size: float) -> Tensor:
-    """x += step_size * s(x) + sqrt(2 * step_size) * z, with no annealing."""
+    """Repeat `x += step_size * s(x) + sqrt(2 * step_size) * z`, and return the last state.
+
+    Args:
+        score: A function from a batch `[N, ...]` to its scores.
+        x: The first state.
+        steps: The number of steps.
+        step_size: Their size.
+    """
     for _ in range(steps):
         x = x + step_size * score(x) + math.sqrt(2 * step_size) * torch.randn_like(x)
     return x

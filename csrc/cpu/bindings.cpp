@@ -2,8 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <array>
-#include <string>
+#include <type_traits>
 
 #include "network.h"
 
@@ -13,7 +12,6 @@ using namespace ncsn;
 namespace {
 
 using Address = std::uintptr_t;
-using Value = std::array<int, 5>;  // buffer, whether it is lasting, channels, height, width
 
 template <class T>
 T* at(Address address) {
@@ -33,65 +31,52 @@ std::vector<const InstructionSet*> instruction_sets() {
   return sets;
 }
 
-template <class T>
-T field(const py::dict& fields, const char* name, T absent = {}) {
-  return fields.contains(name) ? fields[name].cast<T>() : absent;
-}
+// Binds a struct's plain fields by name. A pointer is set from its address.
+template <class Struct>
+struct Fields {
+  py::class_<Struct> type;
 
-Map read_map(const InstructionSet& isa, const py::dict& step, const char* name) {
-  const auto [buffer, lasting, channels, height, width] = field<Value>(step, name);
-  const int blocks = (channels + isa.lanes - 1) / isa.lanes;
-  return {buffer, channels, blocks, height, width, nullptr, nullptr, lasting != 0};
-}
+  Fields(py::module_& module, const char* name) : type(module, name) { type.def(py::init()); }
 
-Operation read_operation(const InstructionSet& isa, const py::dict& step) {
-  const auto floats = [&](const char* name) { return at<float>(field<Address>(step, name)); };
-  const auto number = [&](const char* name) { return field<int>(step, name); };
-  const auto strides = field<std::array<Index, 4>>(step, "strides");
-  Operation op = {};
-  op.kind = field<Kind>(step, "kind");
-  op.source = read_map(isa, step, "source");
-  op.appended = read_map(isa, step, "appended");
-  op.target = read_map(isa, step, "target");
-  for (const char* name : {"first_residual", "second_residual"})
-    if (step.contains(name)) op.residuals[op.residual_count++] = read_map(isa, step, name);
-  op.scale = field<float>(step, "scale");
-  op.tensor = {floats("tensor"),
-               {strides[0], strides[1], strides[2], strides[3]},
-               field<float>(step, "centre"),
-               op.scale};
-  op.norm = {floats("table"),  at<std::int64_t>(field<Address>(step, "labels")),
-             number("rows"),   number("columns"),
-             number("groups"), field<float>(step, "epsilon")};
-  op.filter = {floats("taps"), number("size"), number("up"), number("down"), number("pad")};
-  op.heads = number("heads");
-  op.gradient = read_map(isa, step, "gradient");
-  op.coefficients = read_map(isa, step, "coefficients");
-  op.factors = field<std::array<float, 2>>(step, "factors");
-  op.first_channel = number("first_channel");
-  op.source_is_activated = field<bool>(step, "source_is_activated");
-  op.before = field<Activation>(step, "before");
-  op.after = field<Activation>(step, "after");
-  op.weights = floats("weights");
-  op.bias = floats("bias");
-  op.bias_step = number("bias_step");
-  op.active = field<std::uint64_t>(step, "active");
-  op.panel_blocks = number("panel_blocks");
-  op.dilation = number("dilation");
-  op.circular = field<bool>(step, "circular");
-  op.halve = field<bool>(step, "halve");
-  op.emits_statistics = field<bool>(step, "emits_statistics");
-  return op;
-}
-
-Network* make_network(const InstructionSet& isa, const std::vector<std::vector<py::dict>>& steps,
-                      int batch, int chunk) {
-  std::vector<std::vector<Operation>> stages;
-  for (const std::vector<py::dict>& stage : steps) {
-    stages.emplace_back();
-    for (const py::dict& step : stage) stages.back().push_back(read_operation(isa, step));
+  template <class T>
+  Fields& operator()(const char* name, T Struct::* member) {
+    if constexpr (std::is_pointer_v<T>) {
+      type.def_property(
+          name, [member](const Struct& self) { return Address(self.*member); },
+          [member](Struct& self, Address address) { self.*member = reinterpret_cast<T>(address); });
+    } else {
+      type.def_readwrite(name, member);
+    }
+    return *this;
   }
-  return new Network(isa, std::move(stages), batch, chunk);
+};
+
+void bind_operation(py::module_& module) {
+  // clang-format off
+  Fields<Map>(module, "Map")
+      ("buffer", &Map::buffer)("lasting", &Map::lasting)("channels", &Map::channels)
+      ("blocks", &Map::blocks)("height", &Map::height)("width", &Map::width);
+  Fields<Tensor>(module, "Tensor")
+      ("values", &Tensor::values)("strides", &Tensor::strides)("centre", &Tensor::centre)
+      ("scale", &Tensor::scale);
+  Fields<Norm>(module, "Norm")
+      ("table", &Norm::table)("labels", &Norm::labels)("rows", &Norm::rows)
+      ("columns", &Norm::columns)("groups", &Norm::groups)("epsilon", &Norm::epsilon);
+  Fields<Filter>(module, "Filter")
+      ("taps", &Filter::taps)("size", &Filter::size)("up", &Filter::up)("down", &Filter::down)
+      ("pad", &Filter::pad);
+  using Op = Operation;
+  Fields<Op>(module, "Operation")
+      ("kind", &Op::kind)("source", &Op::source)("appended", &Op::appended)("target", &Op::target)
+      ("tensor", &Op::tensor)("norm", &Op::norm)("filter", &Op::filter)("heads", &Op::heads)
+      ("gradient", &Op::gradient)("coefficients", &Op::coefficients)("factors", &Op::factors)
+      ("first_channel", &Op::first_channel)("source_is_activated", &Op::source_is_activated)
+      ("before", &Op::before)("after", &Op::after)("weights", &Op::weights)("bias", &Op::bias)
+      ("bias_step", &Op::bias_step)("scale", &Op::scale)("active", &Op::active)
+      ("panel_blocks", &Op::panel_blocks)("dilation", &Op::dilation)("circular", &Op::circular)
+      ("halve", &Op::halve)("emits_statistics", &Op::emits_statistics)
+      ("residual_count", &Op::residual_count)("residuals", &Op::residuals);
+  // clang-format on
 }
 
 }  // namespace
@@ -113,6 +98,7 @@ PYBIND11_MODULE(_cpu, module) {
       .value("pixel_sums", Kind::pixel_sums)
       .value("weight_gradient", Kind::weight_gradient);
   name_activations(py::enum_<Activation>(module, "Activation", py::module_local()));
+  bind_operation(module);
   py::class_<InstructionSet>(module, "InstructionSet")
       .def_readonly("name", &InstructionSet::name)
       .def_readonly("lanes", &InstructionSet::lanes)
@@ -120,7 +106,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_sets", instruction_sets, py::return_value_policy::reference,
              "Those that this processor can run, the fastest first.");
   py::class_<Network>(module, "Network")
-      .def(py::init(&make_network))
+      .def(py::init<const InstructionSet&, std::vector<std::vector<Operation>>, int, int>())
       .def("reserve", &Network::reserve)
       .def("run", &Network::run, without_gil);
   module.def(

@@ -1,11 +1,13 @@
 #include "network.h"
 
-#include <omp.h>
 #include <pthread.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <new>
+
+// Declared here, since Apple's compiler has no omp.h.
+extern "C" int omp_get_thread_num(), omp_get_num_threads();
 
 namespace ncsn {
 namespace {

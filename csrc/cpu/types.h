@@ -58,7 +58,7 @@ struct Patch {
 // One of torch's tensors, [image][channel][y][x], whose map is (tensor - centre) * scale.
 struct Tensor {
   float* values;
-  Index strides[4];
+  std::array<Index, 4> strides;
   float centre, scale;
 };
 
@@ -102,7 +102,7 @@ struct Operation {
   int panel_blocks, dilation;
   bool circular, halve, emits_statistics;
   int residual_count;
-  Map residuals[2];
+  std::array<Map, 2> residuals;
   const Patch* patches;  // of one image
   int patch_count, tiles, block_tiles;
 

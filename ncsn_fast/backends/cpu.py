@@ -1,17 +1,15 @@
 """The `cpu` back end: Winograd F(4x4, 3x3) in fp32, in the C++ of csrc/cpu."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ncsn_fast.backends.cpu_steps import WINOGRAD_G, active_points, panel_blocks, steps_of
+from ncsn_fast.backends.cpu_steps import WINOGRAD_G, Steps, active_points, panel_blocks
 from ncsn_fast.backends.hashing import HashKernel
 from ncsn_fast.backends.interface import Backend, ChainState, Packing, pad_to, round_up
 from ncsn_fast.backends.program import Action, Operands
-from ncsn_fast.compiler.operations import Value
 from ncsn_fast.compiler.plan import Plan
 from ncsn_kernels import _cpu  # type: ignore[attr-defined]
 
@@ -22,7 +20,7 @@ LINE_FLOATS = 16
 
 
 def _on_huge_pages(rows: int, columns: int) -> Tensor:
-    """NumPy asks for huge pages where torch does not, but does not align to a cache line."""
+    """An empty matrix that starts on a cache line. NumPy asks for huge pages, unlike torch."""
     memory = torch.from_numpy(np.empty(rows * columns + LINE_FLOATS, np.float32))
     start = -(memory.data_ptr() // memory.itemsize) % LINE_FLOATS
     return memory[start : start + rows * columns].view(rows, columns)
@@ -54,15 +52,8 @@ class CpuBackend(Backend):
     def bind(
         self, plan: Plan, operands: Operands, parts: list[slice]
     ) -> tuple[list[list[Action]], int]:
-        stages = [
-            [s for op in ops for s in steps_of(op, operands, self.isa)] for ops in plan.fused_stages
-        ]
-        buffers: dict[Any, int] = dict(plan.buffers)
-        for step in (step for stage in stages for step in stage):
-            for name, value in step.items():
-                if isinstance(value, Value):
-                    buffer = buffers.setdefault(value, len(buffers))
-                    step[name] = buffer, value in plan.lasting, *value.shape
+        steps = Steps(plan, operands, self.isa)
+        stages = [[step for op in ops for step in steps.of(op)] for ops in plan.fused_stages]
         chunk = max(part.stop - part.start for part in parts)
         network = _cpu.Network(self.isa, stages, plan.images, chunk)
 

@@ -38,6 +38,7 @@ from ncsn_fast.models.recognise import recognise
 from ncsn_fast.models.settings import Ladder, as_ladder, as_shape
 from ncsn_fast.models.sigma_network import Network
 from ncsn_fast.models.weight_checks import check_finite
+from ncsn_fast.names import Activation, InputTransform, Padding
 
 
 def load(
@@ -49,24 +50,42 @@ def load(
     device: torch.device | str | None = None,
     shape: Sequence[int] | None = None,
     sigmas: Ladder | None = None,
-    input_transform: str | EllipsisType | None = ...,
-    activation: str | None = None,
-    padding: str | None = None,
+    input_transform: InputTransform | EllipsisType | None = ...,
+    activation: Activation | None = None,
+    padding: Padding | None = None,
     divide_by_sigma: bool | None = None,
-    sde: str | None = None,
+    sde: Literal["ve"] | None = None,
     snr: float | None = None,
     module: nn.Module | None = None,
 ) -> Network:
-    """Read a checkpoint, a run folder, a diffusers pipeline, "hf://owner/name" or "fashion".
+    """Read a model from a checkpoint. No code from the file runs.
 
-    `ema` defaults to the EMA weights where there are some. `entry` names one of several sets of
-    weights in a file. `shape` and `sigmas` say what weights may not. Print the result to see what
-    was read and what was assumed.
+    Most checkpoints need no options. Print the result to see what was read and what was assumed.
 
-    For NCSN and NCSNv2, `config` defaults to the one stored in or beside the checkpoint, and False
-    reads none. `input_transform`, `activation`, `padding` and `divide_by_sigma` win over it.
-    For NCSN++, `sde="ve"` vouches for a discrete checkpoint, and `snr` is its sampler's.
-    For a run of your own module, `module` is one of the same class, which is copied.
+    Args:
+        source: A checkpoint file, a run folder, a diffusers pipeline's folder, `"hf://owner/name"`,
+            or `"fashion"` for the bundled model.
+        config: An NCSN or NCSNv2 config, as a path, a dict or an object. The default is the one
+            stored in or beside the checkpoint, and False reads none.
+        ema: Whether to take the moving average of the weights. The default is to take it if the
+            file has one.
+        entry: The name of one set of weights, in a file that has several.
+        device: Where to put the model. The default is the CPU.
+        shape: The images' `(C, H, W)` or `(H, W)`.
+        sigmas: The noise levels, from the highest to the lowest.
+        input_transform: What an NCSN or NCSNv2 network's data went through, if anything. This and
+            the next three options win over the config.
+        activation: Its activation function, if that is not ELU.
+        padding: `"circular"` pads all but the first, last and halving convolutions in that way, as
+            LiDAR forks do. `"circular_ends"` pads only the first and the last so.
+        divide_by_sigma: Whether the network divides its output by sigma, as NCSNv2 does.
+        sde: `"ve"` confirms that a discrete NCSN++ checkpoint is of the variance-exploding kind,
+            which its weights cannot show.
+        snr: The signal-to-noise ratio of NCSN++'s sampler, if it is no released checkpoint.
+        module: For a run of your own module, a module of the same class. It is copied.
+
+    Returns:
+        A plain, trainable module: a `ScoreNetwork` for NCSN and NCSNv2, and else a `SigmaNetwork`.
     """
     check_flags(ema=ema, divide_by_sigma=divide_by_sigma)
     if sde not in (None, "ve"):

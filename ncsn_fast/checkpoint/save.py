@@ -21,10 +21,13 @@ from ncsn_fast.models.sigma_network import SigmaNetwork
 
 
 def save(model: nn.Module, path: str | Path) -> None:
-    """Write weights, ladder and sampling settings, all or nothing.
+    """Save a model's weights, noise levels and sampling settings.
 
-    A path that ends in .pth or .pt gets the official layout, for NCSN and NCSNv2 with a config.yml
-    beside it. Any other gets one safetensors file.
+    Args:
+        model: A result of `load`, `train` or `accelerate`, or an NCSN or NCSNv2 module.
+        path: The file, which is replaced in one step. A name that ends in `.pth` or `.pt` gets the
+            official layout, with a `config.yml` beside it for NCSN and NCSNv2. Any other gets one
+            safetensors file.
     """
     module, path = unwrap(model), Path(path).expanduser()
     if path.is_file() and is_safetensors(path) and "training" in (read_safetensors(path)[1] or {}):

@@ -7,11 +7,13 @@ from typing import Any
 import click
 
 import ncsn_fast
+from ncsn_fast import names
 from ncsn_fast.cli.options import (
     COUNT,
     PATH,
     device_option,
     layout_option,
+    one_of,
     progress_option,
     sigmas_option,
     sizes,
@@ -23,18 +25,18 @@ from ncsn_fast.cli.options import (
 @click.command()
 @click.argument("data")
 @click.option("--out", type=PATH, required=True, help="The run's folder.")
-@click.option("--preset", help="A published recipe, such as ncsnv2-cifar10 or ncsn-mnist.")
+@click.option("--preset", type=one_of(names.Preset), help="A published recipe.")
 @click.option("--init", help="A model to fine-tune.")
-@click.option("--family", help="ncsnv2 (the default), ncsn or ncsnpp.")
+@click.option("--family", type=one_of(names.Family), help="Default: ncsnv2.")
 @click.option("--width", type=COUNT, help="Channels in the first stage. Default: 64.")
-@click.option("--depth", help="base, deeper or deepest; for ncsnpp shallow, base or deeper.")
+@click.option("--depth", type=one_of(names.Depth), help="Default: by the image size.")
 @click.option("--steps", type=COUNT, help="Default: 100000.")
 @click.option("--batch-size", type=COUNT, help="Over all processes. Default: 128.")
 @click.option("--learning-rate", type=float, help="Default: by the width.")
 @click.option("--warm-up", type=click.IntRange(min=0), help="Steps. Default: 5000 for ncsnpp.")
 @click.option("--retune", is_flag=True, help="Go on with another learning rate or batch size.")
 @click.option("--ema", type=float, help="The average's decay; 0 for none. Default: 0.999.")
-@click.option("--loss", help="denoising (the default) or sliced.")
+@click.option("--loss", type=one_of(names.Loss), help="Default: denoising.")
 @click.option("--image-size", type=sizes, help="SIDE or HxW, to fit pictures to.")
 @layout_option
 @switch("flip", "Mirror half of the images.")
@@ -57,7 +59,7 @@ def train(data: str, out: Path, image_size: tuple[int, ...] | None, **options: A
     ncsn-fast train photos --out run --width 32 --steps 20000
     torchrun --nproc-per-node 8 -m ncsn_fast train cifar10 --out run --preset ncsnv2-cifar10
     """
-    size = image_size[0] if image_size and len(image_size) == 1 else image_size
+    size: Any = image_size[0] if image_size and len(image_size) == 1 else image_size
     click.echo(ncsn_fast.train(data, out, image_size=size, **options))
 
 

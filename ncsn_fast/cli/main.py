@@ -15,9 +15,9 @@ EXPECTED_ERRORS = (ValueError, OSError, MemoryError, FloatingPointError, ImportE
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__)
 def cli() -> None:
-    """Sample from NCSN and NCSNv2 checkpoints, fast.
+    """Sample from NCSN, NCSNv2, NCSN++ and DDPM checkpoints, fast.
 
-    MODEL is a checkpoint file, a run folder, or the bundled model "fashion".
+    MODEL is a checkpoint file, a run folder, hf://owner/name, or the bundled model "fashion".
 
     \b
     ncsn-fast sample fashion --n 16 --out samples --grid grid.png

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
+from ncsn_fast import names
 from ncsn_fast.limits import MOST_EVALUATIONS, MOST_LEVELS
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def sizes(text: str) -> tuple[int, ...]:
 
 
 def ladder(text: str) -> list[float]:
-    """TOP:BOTTOM:LEVELS for a geometric ladder, or every level with commas between."""
+    """TOP:BOTTOM:LEVELS for a geometric series, or every level with commas between."""
     if ":" not in text:
         return [float(sigma) for sigma in text.split(",")]
     top, bottom, levels = text.split(":")
@@ -43,6 +44,10 @@ def ladder(text: str) -> list[float]:
     from ncsn_fast.models.settings import geometric_ladder
 
     return geometric_ladder(float(top), float(bottom), int(levels)).tolist()
+
+
+def one_of(literal: object, *more: str) -> click.Choice[str]:
+    return click.Choice([*get_args(literal), *more])
 
 
 def switch(name: str, help: str) -> Callable[[Any], Any]:
@@ -62,7 +67,9 @@ sigmas_option = click.option(
     "--sigmas", type=ladder, help="TOP:BOTTOM:LEVELS, or a list with commas."
 )
 device_option = click.option("--device", help="cpu, cuda, cuda:1, ... Default: the best present.")
-layout_option = click.option("--layout", help="nchw, nhwc or nhw, where an array leaves it open.")
+layout_option = click.option(
+    "--layout", type=one_of(names.Layout), help="Where an array's shape leaves it open."
+)
 progress_option = switch("progress", "Default: a bar on terminals only.")
 step_options = together(
     click.option("--steps-per-level", type=STEPS, help="Langevin steps at each noise level."),
@@ -76,22 +83,22 @@ model_options = together(
     click.option("--entry", help="Which set of weights, if the file holds several."),
     click.option("--shape", type=sizes, help="CxHxW or HxW."),
     sigmas_option,
-    click.option("--input-transform", help="logit, rescaled or none."),
-    click.option("--activation", help="elu, relu, lrelu or swish."),
-    click.option("--padding", help="zeros, circular or circular_ends."),
+    click.option("--input-transform", type=one_of(names.InputTransform, "none")),
+    click.option("--activation", type=one_of(names.Activation)),
+    click.option("--padding", type=one_of(names.Padding)),
     switch("divide-by-sigma", "Whether the network divides its output by sigma."),
     click.option("--sde", help="ve, for a discrete NCSN++ checkpoint."),
     click.option("--snr", type=float, help="The signal-to-noise ratio of NCSN++'s corrector."),
 )
 engine_options = together(
-    click.option("--precision", help="fp32, fp16 or fp8. Default: fp16 on a GPU."),
-    click.option("--backend", help="triton, cuda, cpu or torch. Default: the fastest."),
+    click.option("--precision", type=one_of(names.Precision), help="Default: fp16 on a GPU."),
+    click.option("--backend", type=one_of(names.BackendName), help="Default: the fastest."),
     device_option,
 )
 chain_options = together(
     click.option("--seed", type=int, default=0, show_default=True),
     click.option("--first", type=click.IntRange(min=0), default=0, help="The first image's index."),
-    click.option("--method", help="fast, or another by name. Default: the published chain."),
+    click.option("--method", type=one_of(names.Method), help="Default: the published sampler."),
     click.option("--evaluations", type=STEPS, help="Of the network, for each image."),
     step_options,
     switch("denoise", "End with a denoising step."),

@@ -17,6 +17,7 @@ from ncsn_fast.data.interface import Images
 from ncsn_fast.data.ranges import Survey, check_same_range, suitably_scaled, survey
 from ncsn_fast.evaluation.features import Extractor, Features, make_extractor
 from ncsn_fast.extras import import_extra
+from ncsn_fast.names import Layout
 from ncsn_fast.progress import progress_bar
 
 KERNEL_SUBSET = 1000
@@ -32,18 +33,28 @@ def evaluate(
     *,
     features: Features = "inception",
     weights: str | Path | None = None,
-    layout: str | None = None,
+    layout: Layout | None = None,
     batch_size: int = 64,
     device: torch.device | str | None = None,
     progress: bool | None = None,
 ) -> dict[str, Any]:
-    """Score `samples` against `reference`. Either is anything that `train` takes as data.
+    """Measure how close samples are to real data, by FID, KID and the Inception score.
 
-    With Inception (downloaded, or from the file `weights`) the result has fid, kid and
-    inception_score. `features` may instead be a Hugging Face model's name or a function of images
-    [N, C, H, W]; the result then has frechet_distance and kernel_distance, and no FID.
-    Reference pictures are fitted to the samples' size. Images are read a batch at a time.
-    A reference of FID statistics (an .npz with mu and sigma) gives no kernel distance.
+    Args:
+        samples: Any data that `train` takes. It is read a batch at a time.
+        reference: The real data, whose pictures are fitted to the samples' size. It may also be an
+            `.npz` file of FID statistics (`mu` and `sigma`), which gives no KID.
+        features: The network in whose features the two are compared: `"inception"`, a Hugging Face
+            model's name, or any function of images `[N, C, H, W]`.
+        weights: A file of Inception's weights, which are otherwise downloaded.
+        layout: The order of an array's axes, as for `train`.
+        batch_size: The most images that the feature network takes at once.
+        device: Where it runs. The default is the best present.
+        progress: As for `sample`.
+
+    Returns:
+        With Inception, a dict with `fid`, `kid` and `inception_score`. With other features it has
+        `frechet_distance` and `kernel_distance`, since those cannot be compared with papers.
     """
     batch_size = whole_number("batch_size", batch_size, 1)
     generated, statistics = (

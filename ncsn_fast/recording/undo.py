@@ -66,6 +66,8 @@ def _changed_entries(state: PythonState) -> list[tuple[Namespace, str, Any]]:
 def _refill(container: Any, contents: list[Any]) -> None:
     if type(container) is CellType:
         container.cell_contents = contents[0] if contents else None
+        if not contents:
+            del container.cell_contents
         return
     container.clear()
     if isinstance(container, dict):

@@ -15,6 +15,7 @@ from ncsn_fast.backends.choice import Choice, choose, default_precision, resolve
 from ncsn_fast.checkpoint.weights import without_prefixes
 from ncsn_fast.compiler.summary import fused_share
 from ncsn_fast.models.live import Wrapper, looks_like_ncsn, nominal_architecture, unwrap
+from ncsn_fast.names import BackendName, Precision
 from ncsn_fast.recording.call import Call
 from ncsn_fast.recording.record import is_recording
 from ncsn_fast.runtime.compiled import running_on
@@ -48,15 +49,28 @@ class _Lookups:
 
 
 class Accelerated(Wrapper):
-    """Computes what `module` does. It shares the module's weights and attributes."""
+    """The result of `accelerate`. It shares the weights and attributes of the module that it wraps.
 
-    precision: str | None
-    backend: str | None
+    Print it to see the back end, the precision, and how much of the arithmetic is fused.
+
+    Attributes:
+        module: The wrapped module.
+        precision: As given to `accelerate`.
+        backend: As given to `accelerate`.
+        frozen: As given to `accelerate`.
+    """
+
+    precision: Precision | None
+    backend: BackendName | None
     frozen: bool
     _lookups: _Lookups
 
     def __init__(
-        self, module: nn.Module, precision: str | None, backend: str | None, frozen: bool
+        self,
+        module: nn.Module,
+        precision: Precision | None,
+        backend: BackendName | None,
+        frozen: bool,
     ) -> None:
         super().__init__()
         vars(self).update(precision=precision, backend=backend, frozen=frozen)
@@ -204,16 +218,25 @@ class Accelerated(Wrapper):
 def accelerate(
     model: nn.Module,
     *,
-    precision: str | None = None,
-    backend: str | None = None,
+    precision: Precision | None = None,
+    backend: BackendName | None = None,
     frozen: bool = False,
 ) -> Accelerated:
-    """A faster module that takes `model`'s own arguments and returns what it returns.
+    """Wrap a module so that it runs faster, for use in your own loop.
 
-    Each new shape of arguments is recorded once, from the model's own `forward`. Layers that the
-    kernels know are fused, and the rest run in PyTorch. Each call runs on the device of its largest
-    argument, and first looks for changes to the model. `frozen=True` is your promise that there are
-    none after the first call, and skips that check.
+    The first call with each shape of arguments records the operations of the model's `forward`.
+    Layers that our kernels know are fused, and the rest run in PyTorch. Each call runs on the
+    device of its largest argument, and sees any change to the model.
+
+    Args:
+        model: Any module.
+        precision: As for `sample`.
+        backend: As for `sample`.
+        frozen: Your promise that the model will not change after the first call, which saves the
+            time that it takes to check.
+
+    Returns:
+        A module that takes `model`'s own arguments, and returns what it returns.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes an nn.Module, not {type(model).__name__}; see `load`")
@@ -224,10 +247,14 @@ def accelerate(
 
 
 def fallback_counts(model: nn.Module) -> dict[str, int]:
-    """How many image-evaluations of this model ran in a wider precision than the chosen one.
+    """Count the work that ran in a wider precision, because the chosen one could not hold it.
 
-    The result is such as `{"fp32": 200}`, and is empty if all went as chosen. It covers every call
-    of `sample` and `accelerate`.
+    Args:
+        model: The model that `sample` or `accelerate` was given.
+
+    Returns:
+        The number of image-evaluations in each wider precision, such as `{"fp32": 200}`, over all
+        calls. It is empty if all went as chosen.
     """
     counts = (compiled.fallback_counts for compiled in compiled_forms(unwrap(model)))
     return dict(sum(counts, Counter[str]()))

@@ -59,6 +59,6 @@ def with_labels_in_range(plan: Plan, inputs: list[Tensor], may_be_negative: bool
             checked[position] = labels.clamp(lowest, levels - 1)
         elif not lowest <= min(values := labels.flatten().tolist()) <= max(values) < levels:
             raise ValueError(
-                f"labels must be in 0..{levels - 1}, and span {min(values)}..{max(values)}"
+                f"labels must be in {lowest}..{levels - 1}, and span {min(values)}..{max(values)}"
             )
     return checked

@@ -22,16 +22,27 @@ RUNAWAY_FACTOR = 1000
 
 @dataclass(frozen=True)
 class StepInfo:
-    """What a callback is told about the step just taken."""
+    """What a callback is told about the step just taken.
 
-    step: int  # from 0
+    Attributes:
+        step: The step's number, from 0.
+        steps: The number of steps in the chain.
+        level: The index of the noise level that is nearest to `sigma`.
+        sigma: The noise level at which the score was evaluated.
+        step_size: What the score was multiplied by. It is `[N, 1, 1, 1]` if the step adapts.
+        indices: The index of each of the batch's images, as `first` counts them.
+        score: The score of the state before the step.
+        denoised: The estimate of the clean image from that state, unclamped.
+    """
+
+    step: int
     steps: int
-    level: int  # the index of the nearest of the noise levels
+    level: int
     sigma: float
-    step_size: float | Tensor  # what the score was multiplied by; [N, 1, 1, 1] if the step adapts
-    indices: Tensor  # which images these chains are, counted from `first`'s origin
-    score: Tensor  # of the state before the step
-    denoised: Tensor  # Tweedie's estimate of the clean image from that state, unclamped
+    step_size: float | Tensor
+    indices: Tensor
+    score: Tensor
+    denoised: Tensor
 
 
 Callback = Callable[[Tensor, StepInfo], Tensor | np.ndarray | None]

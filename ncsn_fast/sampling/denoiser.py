@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ncsn_fast.models.sigma_network import check_in_range, position_among
+from ncsn_fast.names import BackendName, Precision
 from ncsn_fast.runtime.accelerated import Accelerated
 from ncsn_fast.sampling.official_loop import as_score
 from ncsn_fast.sampling.resolved_model import Model, ResolvedModel, resolve_model
@@ -13,12 +14,14 @@ ON_A_LEVEL = 1e-3  # of the distance between two levels
 
 
 def denoiser(
-    model: Model, *, precision: str | None = None, backend: str | None = None
+    model: Model, *, precision: Precision | None = None, backend: BackendName | None = None
 ) -> "Denoiser":
-    """A module `D(x, sigma)`: Tweedie's estimate of the image that x is, plus noise of sigma.
+    """Make a module `D(x, sigma)` that estimates the clean image from a noisy one.
 
-    Both are in the data's own units. `sigma` is a number or one an image, anywhere between the
-    model's lowest and highest noise levels. The network runs as `accelerate` would run it.
+    Args:
+        model: A result of `load` or `train`, or an NCSN or NCSNv2 module.
+        precision: As for `sample`.
+        backend: As for `sample`.
     """
     resolved = resolve_model(model)
     if not isinstance(resolved.score, nn.Module) or resolved.architecture is None:
@@ -29,8 +32,19 @@ def denoiser(
 
 
 class Denoiser(nn.Module):
+    """The result of `denoiser`: `D(x, sigma) = x + sigma^2 * score`, which is Tweedie's formula.
+
+    x is a batch of images plus normal noise of standard deviation sigma, both in the data's units.
+    sigma is a number or one for each image, between the model's lowest and highest noise levels.
+    The network runs as `accelerate` would run it.
+    """
+
     def __init__(
-        self, resolved: ResolvedModel, precision: str | None, backend: str | None, frozen: bool
+        self,
+        resolved: ResolvedModel,
+        precision: Precision | None,
+        backend: BackendName | None,
+        frozen: bool,
     ) -> None:
         super().__init__()
         if resolved.space.input_transform == "logit":

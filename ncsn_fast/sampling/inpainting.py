@@ -9,13 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ncsn_fast.arguments import refuse_options, whole_number
+from ncsn_fast.arguments import passed_on, whole_number
 from ncsn_fast.data.arrays import as_array
 from ncsn_fast.data.images import Data, open_images
 from ncsn_fast.data.ranges import UNIT, check_suits_model, suitably_scaled, survey
 from ncsn_fast.limits import MOST_COMPLETIONS
+from ncsn_fast.models.settings import Ladder
+from ncsn_fast.names import BackendName, Layout, Method, Precision
+from ncsn_fast.sampling.chain import Callback
 from ncsn_fast.sampling.resolved_model import Model, ResolvedModel, resolve_model
 from ncsn_fast.sampling.sampler import Sampler
+from ncsn_fast.sampling.schedule import Schedule
 
 FAST_EVALUATIONS = 100
 
@@ -26,25 +30,50 @@ def inpaint(
     mask: Tensor | np.ndarray,
     *,
     completions: int = 1,
+    layout: Layout | None = None,
+    seed: int | None = None,
     first: int = 0,
+    method: Method | None = None,
+    evaluations: int | None = None,
+    steps_per_level: int | None = None,
+    step_size: float | None = None,
+    denoise: bool | None = None,
+    snr: float | None = None,
+    sigmas: Ladder | None = None,
+    schedule: Schedule | None = None,
+    clamp: bool | None = None,
+    callback: Callback | None = None,
+    batch_size: int | None = None,
+    precision: Precision | None = None,
+    backend: BackendName | None = None,
+    device: torch.device | str | None = None,
     progress: bool | None = None,
-    **options: Any,
 ) -> Tensor:
-    """Complete images [N, C, H, W] of any size. `mask` is true where a pixel is known.
+    """Fill in the pixels that a mask leaves open.
 
-    Returns [N * completions, C, H, W], each image's completions in a row, with the known pixels
-    exactly as given. The mask is [H, W], [N, H, W], or broadcasts to the images. `images` may also
-    be any data that `train` takes. Other options are `sample`'s.
+    Args:
+        model: What `sample` takes.
+        images: `[N, C, H, W]` of any size, or any data that `train` takes.
+        mask: True where a pixel is known. It is `[H, W]`, `[N, H, W]`, or broadcasts to the images.
+        completions: How many completions to draw of each image.
+        layout: The order of an array file's axes, as for `train`.
+
+    The other arguments are as for `sample`.
+
+    Returns:
+        `[N * completions, C, H, W]`, with each image's completions one after another. The known
+        pixels are exactly as given.
     """
+    options = passed_on(locals(), "model", "images", "mask", "progress")
     resolved = resolve_model(model)
-    if isinstance(images, Tensor | np.ndarray) and "layout" not in options:
+    if isinstance(images, Tensor | np.ndarray) and layout is None:
         if images.ndim not in (3, 4):
             raise ValueError(f"images must be [N, C, H, W] or [C, H, W], not {list(images.shape)}")
         if images.ndim == 3:
             is_grey = resolved.architecture and resolved.architecture.channels == 1
             images = images[:, None] if is_grey else images[None]
         options["layout"] = "nchw"
-    task = Inpainting(resolved, images, mask, completions=completions, first=first, **options)
+    task = Inpainting(resolved, images, mask, **options)
     return task.sampler.collect(task.indices, known=task.known, progress=progress)
 
 
@@ -64,7 +93,6 @@ class Inpainting:
     ) -> None:
         self.completions = whole_number("completions", completions, 1, MOST_COMPLETIONS + 1)
         resolved = resolve_model(model)
-        refuse_options("inpaint", start_sigma=options.get("start_sigma"))
         if resolved.sees_sigma and options.get("method") == "fast":
             # The ODE adds no noise to the holes, so they would never fully adapt to what is known.
             budget = min(FAST_EVALUATIONS, len(resolved.ladder(options.get("sigmas"))))

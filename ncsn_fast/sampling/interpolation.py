@@ -1,6 +1,7 @@
 """`interpolate`: a path between two samples, by turning one's noise into the other's."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -8,23 +9,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ncsn_fast.arguments import refuse_options, whole_number
+from ncsn_fast.arguments import passed_on, whole_number
 from ncsn_fast.backends import philox
-from ncsn_fast.sampling.chain import StepInfo
+from ncsn_fast.models.settings import Ladder
+from ncsn_fast.names import BackendName, Method, Precision
+from ncsn_fast.sampling.chain import Callback, StepInfo
 from ncsn_fast.sampling.resolved_model import Model
 from ncsn_fast.sampling.sampler import Sampler
+from ncsn_fast.sampling.schedule import Schedule
 
 
 def interpolate(
-    model: Model, n: int = 8, *, first: int = 0, progress: bool | None = None, **options: Any
+    model: Model,
+    n: int = 8,
+    *,
+    seed: int | None = None,
+    first: int = 0,
+    method: Method | None = None,
+    evaluations: int | None = None,
+    steps_per_level: int | None = None,
+    step_size: float | None = None,
+    denoise: bool | None = None,
+    snr: float | None = None,
+    sigmas: Ladder | None = None,
+    schedule: Schedule | None = None,
+    shape: Sequence[int] | None = None,
+    clamp: bool | None = None,
+    callback: Callback | None = None,
+    batch_size: int | None = None,
+    precision: Precision | None = None,
+    backend: BackendName | None = None,
+    device: torch.device | str | None = None,
+    progress: bool | None = None,
 ) -> Tensor:
-    """n images whose noise is cos(t) p + sin(t) q, for t from 0 to pi / 2.
+    """Draw a smooth path from one sample to another.
 
-    p and q are the noise of images `first` and `first + 1`. A normal start is turned in the same
-    way, and a uniform one is shared. Other options are `sample`'s.
+    With p and q as the noise of images `first` and `first + 1`, the images on the path get the
+    noise `cos(t) * p + sin(t) * q`, for t from 0 to pi / 2. A start of normal noise is mixed in the
+    same way, and a start of uniform noise is shared.
+
+    Args:
+        model: What `sample` takes.
+        n: The number of images, with both ends.
+
+    The other arguments are as for `sample`.
+
+    Returns:
+        The images `[n, C, H, W]`, as from `sample`.
     """
+    options = passed_on(locals(), "model", "n", "first", "progress")
     n, first = whole_number("n", n, 2), whole_number("first", first)
-    refuse_options("interpolate", start_sigma=options.get("start_sigma"))
     noisy = Sampler(model, **options)
     steps, start = noisy.schedule.steps, noisy.schedule.start
     ends = torch.tensor([first, first + 1], device="cpu")

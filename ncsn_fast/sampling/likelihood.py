@@ -18,6 +18,7 @@ from ncsn_fast.backends.interface import even_parts
 from ncsn_fast.data.arrays import complex_as_channels
 from ncsn_fast.data.ranges import UNIT, check_suits_model
 from ncsn_fast.limits import MOST_EVALUATIONS
+from ncsn_fast.names import BackendName, Precision
 from ncsn_fast.progress import advance, images_bar, showing_setup
 from ncsn_fast.sampling.methods import prior
 from ncsn_fast.sampling.resolved_model import Model, ResolvedModel, batch_limit, resolve_model
@@ -38,12 +39,12 @@ def log_likelihood(
     seed: int | None = None,
     first: int = 0,
     batch_size: int | None = None,
-    precision: str | None = None,
-    backend: str | None = None,
+    precision: Precision | None = None,
+    backend: BackendName | None = None,
     device: torch.device | str | None = None,
     progress: bool | None = None,
 ) -> Tensor:
-    """Each image's bits a dimension, float64 [N] on the CPU. Fewer bits mean a likelier image.
+    """Compute each image's bits a dimension, as float64 `[N]`. Fewer bits mean a likelier image.
 
     Args:
         model: A network that sees sigma, such as NCSN++ or DDPM.

@@ -15,6 +15,7 @@ from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.ladder import STEPS_PER_LEVEL, choose_step_size, step_size_for_new_ladder
 from ncsn_fast.models.settings import SIGMA_TOLERANCE, Ladder, SamplingSettings
 from ncsn_fast.models.sigma_network import SigmaNetwork
+from ncsn_fast.names import Method
 from ncsn_fast.sampling import ode
 from ncsn_fast.sampling.published_chains import (
     ancestral,
@@ -46,7 +47,7 @@ class MethodOptions(NamedTuple):
 def make_schedule(
     model: Model | ResolvedModel,
     *,
-    method: str | None = None,
+    method: Method | None = None,
     evaluations: int | None = None,
     steps_per_level: int | None = None,
     step_size: float | None = None,
@@ -56,7 +57,10 @@ def make_schedule(
     shape: Sequence[int] | None = None,
     start_sigma: float | None = None,
 ) -> Schedule:
-    """The schedule that `sample` runs with these options. With none, it is the published chain."""
+    """Return the steps that `sample` would take, to look at or to change.
+
+    The arguments are as for `sample`. With none, it is the published sampler's schedule.
+    """
     check_flags(denoise=denoise)
     resolved = resolve_model(model)
     ladder, options = (
@@ -82,7 +86,7 @@ def make_schedule(
     )
 
 
-def _published_method(resolved: ResolvedModel) -> str:
+def _published_method(resolved: ResolvedModel) -> Method:
     if not resolved.sees_sigma:
         return "langevin"
     return "ancestral" if resolved.sampling.variance else "predictor_corrector"

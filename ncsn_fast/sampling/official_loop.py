@@ -23,9 +23,20 @@ def anneal_Langevin_dynamics(
     verbose: bool = False,
     denoise: bool = True,
 ) -> list[Tensor]:
-    """Unclamped CPU tensors: the state after every step and then the denoised one, or the last.
+    """Run NCSNv2's official sampling function, with its arguments and torch's random stream.
 
-    A module is accelerated. Any other `scorenet(x, labels)` is called as it is.
+    Args:
+        x_mod: The starting state `[N, C, H, W]`.
+        scorenet: A module, which is accelerated, or any function `scorenet(x, labels)`.
+        sigmas: The noise levels, from the highest to the lowest.
+        n_steps_each: The number of Langevin steps at each noise level.
+        step_lr: The size of a step at the lowest level.
+        final_only: Whether to return the last state alone.
+        verbose: Whether to print the norms of the score, the state and the noise at each step.
+        denoise: Whether to end with a step that removes the remaining noise.
+
+    Returns:
+        The state after every step, unclamped and on the CPU.
     """
     ladder = [float(sigma) for sigma in sigmas]
     if isinstance(scorenet, nn.Module):
@@ -57,7 +68,7 @@ def anneal_Langevin_dynamics(
 
 
 def as_score(network: Accelerated, x: Tensor, ladder: list[float]) -> Score:
-    """Divides by sigma for a fork that leaves that to its sampler."""
+    """The network as a score. A fork that leaves the division by sigma to its sampler gets it."""
     architecture = nominal_architecture(network.module)
     if architecture is None or architecture.conditional or len(ladder) == 1:
         return network

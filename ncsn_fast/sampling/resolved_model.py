@@ -19,6 +19,7 @@ from ncsn_fast.models.live import nominal_architecture, unwrap
 from ncsn_fast.models.model import Score, convolutions
 from ncsn_fast.models.settings import Ladder, SamplingSettings, as_ladder, as_shape
 from ncsn_fast.models.sigma_network import SigmaArchitecture, SigmaNetwork, check_in_range
+from ncsn_fast.names import BackendName, Precision
 from ncsn_fast.runtime.accelerated import Accelerated, accelerate
 from ncsn_fast.sampling.space import ChainSpace
 
@@ -37,8 +38,8 @@ class ResolvedModel:
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
     origins: dict[str, str] = field(default_factory=dict)
     device: torch.device | None = None  # where it has to run, or is already
-    precision: str | None = None
-    backend: str | None = None
+    precision: Precision | None = None
+    backend: BackendName | None = None
 
     @property
     def sees_sigma(self) -> bool:
@@ -70,7 +71,7 @@ class ResolvedModel:
         return bool(self.architecture) and shape[0] in (1, 3) and fills_pictures
 
     def device_for(
-        self, given: torch.device | str | None, backend: str | None, sigmas: Ladder | None
+        self, given: torch.device | str | None, backend: BackendName | None, sigmas: Ladder | None
     ) -> torch.device:
         """A plain function runs where its sigmas are, and a network on the best device present."""
         device, sigmas = given or self.device, self.sigmas if sigmas is None else sigmas
@@ -78,7 +79,9 @@ class ResolvedModel:
             device = sigmas.device if isinstance(sigmas, Tensor) else "cpu"
         return resolve_device(device, backend or self.backend)
 
-    def accelerated(self, precision: str | None, backend: str | None, frozen: bool) -> Score:
+    def accelerated(
+        self, precision: Precision | None, backend: BackendName | None, frozen: bool
+    ) -> Score:
         """A function, or a module with no convolution, is returned as it is."""
         if not isinstance(module := self.score, nn.Module) or not convolutions(module):
             return module

@@ -14,6 +14,7 @@ from ncsn_fast.backends.interface import even_parts
 from ncsn_fast.data.arrays import channels_as_complex
 from ncsn_fast.limits import MOST_COMPLETIONS, MOST_EVALUATIONS
 from ncsn_fast.models.settings import Ladder
+from ncsn_fast.names import BackendName, Precision
 from ncsn_fast.progress import advance, images_bar, showing_setup
 from ncsn_fast.sampling.data_fit import fit_near
 from ncsn_fast.sampling.denoiser import Denoiser
@@ -38,8 +39,8 @@ def restore(
     sigmas: Ladder | None = None,
     clamp: bool | None = None,
     batch_size: int | None = None,
-    precision: str | None = None,
-    backend: str | None = None,
+    precision: Precision | None = None,
+    backend: BackendName | None = None,
     device: torch.device | str | None = None,
     progress: bool | None = None,
 ) -> Tensor:

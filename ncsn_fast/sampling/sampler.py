@@ -1,7 +1,6 @@
 """`sample`: settle the options, then run the chains chunk by chunk."""
 
 import copy
-import inspect
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ncsn_fast.arguments import check_flags, refuse_options, whole_number
+from ncsn_fast.arguments import check_flags, passed_on, refuse_options, whole_number
 from ncsn_fast.backends import philox
 from ncsn_fast.backends.choice import choose
 from ncsn_fast.data.arrays import channels_as_complex, complex_as_channels
@@ -18,6 +17,7 @@ from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.model import convolutions
 from ncsn_fast.models.settings import Ladder
 from ncsn_fast.models.sigma_network import check_in_range
+from ncsn_fast.names import BackendName, Method, Precision
 from ncsn_fast.progress import images_bar, showing_setup
 from ncsn_fast.runtime.chunks import in_chunks
 from ncsn_fast.runtime.registry import known_module
@@ -39,29 +39,79 @@ def sample(
     *,
     seed: int | None = None,
     first: int = 0,
+    method: Method | None = None,
+    evaluations: int | None = None,
+    steps_per_level: int | None = None,
+    step_size: float | None = None,
+    denoise: bool | None = None,
+    snr: float | None = None,
+    sigmas: Ladder | None = None,
+    schedule: Schedule | None = None,
     init: Tensor | None = None,
+    start_sigma: float | None = None,
+    shape: Sequence[int] | None = None,
+    clamp: bool | None = None,
+    callback: Callback | None = None,
+    batch_size: int | None = None,
+    precision: Precision | None = None,
+    backend: BackendName | None = None,
+    device: torch.device | str | None = None,
     progress: bool | None = None,
-    **options: Any,
 ) -> Tensor:
-    """Draw n images: float32 [n, C, H, W] on the CPU, in [0, 1] for pictures.
+    """Draw n images from a model.
 
-    `model` is ours, a path, a live official module or a fork of it. Any other module or function
-    `score(x, labels)` needs `sigmas=` and `shape=`. With no options this is the checkpoint's
-    published chain, on the best device present.
-    Image `first + k` of a seed gets the same noise whatever n and the batch size are. `init` holds
-    starting images, one or n. `progress` defaults to a bar on terminals only.
+    With no options this runs the sampler that was published with the checkpoint, on the best device
+    present. An option that is left out takes the model's own value.
 
-    The chain: `method`, `evaluations`, `steps_per_level`, `step_size`, `denoise`, `snr`, `sigmas`
-    and `start_sigma`, or in place of those a whole `schedule`. The rest: `shape`, `clamp`,
-    `batch_size`, `precision`, `backend`, `device`, and `callback(x, info)`, which sees the state
-    after each step and may return a new one.
+    Args:
+        model: A result of `load` or `train`, anything that `load` reads, or an NCSN or NCSNv2
+            module from the official code or a fork. Any other module or function
+            `score(x, labels)` also needs `sigmas`, `shape`, `steps_per_level` and `step_size`.
+        n: The number of images.
+        seed: From 0 to 2^64 - 1. By default it is drawn from torch's generator.
+        first: The index of the first image. Image `first + k` of a seed gets the same noise
+            whatever `n` and the batch size are.
+        method: The sampler. `"fast"` needs a fifth of the published one's evaluations, or far
+            fewer. NCSN and NCSNv2 also take `"langevin"` (their default) and `"consistent"`.
+            NCSN++ defaults to `"predictor_corrector"`, and DDPM to `"ancestral"`.
+        evaluations: How often the network runs for each image, for any method but `"langevin"`.
+        steps_per_level: The number of Langevin steps at each noise level.
+        step_size: The size of a Langevin step at the lowest noise level (the official `step_lr`).
+        denoise: Whether a Langevin chain ends with a step that removes the remaining noise.
+        snr: The signal-to-noise ratio of the predictor-corrector sampler's Langevin steps.
+        sigmas: The noise levels, from the highest to the lowest. NCSN needs as many as it was
+            trained with. Other levels than the model's get a step size of their own.
+        schedule: Every step of the chain, in place of `method` and its options.
+        init: One starting image or n of them, in the data's units, in place of noise.
+        start_sigma: Adds this much noise to `init`, and runs only the rest of the chain. It is
+            rounded down to a noise level.
+        shape: `(C, H, W)` or `(H, W)`, if it is not the model's own.
+        clamp: Whether to clamp the result to the data's range. That is the default for pictures,
+            which have 1 or 3 channels and values in [0, 1].
+        callback: `callback(x, info)` gets a copy of a batch's state and a `StepInfo` after each
+            step. It may change `x` in place, or return a new state.
+        batch_size: The most images that the network takes at once. By default it is sized to the
+            device. It is halved if memory runs out.
+        precision: `"fp32"` by default on a CPU. On a GPU it is `"fp16"`, unless you have switched
+            cuDNN's TF32 off. `"fp8"` needs an Ada, Hopper or later card.
+        backend: The kernels that run the network. The default is the fastest for the device.
+        device: Where the network runs. The default is the model's GPU, or else the best present.
+        progress: Whether to show a progress bar. The default is to do so on terminals only.
+
+    Returns:
+        The images `[n, C, H, W]`, on the CPU. They are float32, and in [0, 1] for pictures. A model
+        of other data gives them in that data's units, and complex if it was.
+
+    Raises:
+        FloatingPointError: The chain diverged.
     """
+    options = passed_on(locals(), "model", "n", "first", "init", "progress")
     n, first = whole_number("n", n), whole_number("first", first)
     if init is not None:
         init = complex_as_channels(torch.as_tensor(init))
-        if options.get("shape") is None:
+        if shape is None:
             options["shape"] = init.shape[-3:] if init.ndim > 2 else init.shape[1:]
-    sampler = Sampler(model, n, seed=seed, **options)
+    sampler = Sampler(model, n, **options)
     return sampler.collect(range(first, first + n), init=init, progress=progress)
 
 
@@ -83,15 +133,13 @@ class Sampler:
         shape: Sequence[int] | None = None,
         clamp: bool | None = None,
         batch_size: int | None = None,
-        precision: str | None = None,
-        backend: str | None = None,
+        precision: Precision | None = None,
+        backend: BackendName | None = None,
         device: torch.device | str | None = None,
         callback: Callback | None = None,
         **method_options: Any,
     ) -> None:
         check_flags(clamp=clamp)
-        if unknown := method_options.keys() - inspect.signature(make_schedule).parameters:
-            raise TypeError(f"sample() got an unexpected keyword argument {min(unknown)!r}")
         self.resolved = resolved = resolve_model(model)
         if schedule is None:
             schedule = make_schedule(resolved, sigmas=sigmas, shape=shape, **method_options)

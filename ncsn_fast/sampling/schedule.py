@@ -17,14 +17,23 @@ from ncsn_fast.models.settings import SIGMA_TOLERANCE
 
 
 class Step(NamedTuple):
-    """One evaluation of the score at `sigma`, and the update that follows it:
+    """One evaluation of the score, and the update that follows it.
+
+    With z as new standard normal noise, and `D = x + sigma^2 * score` as the denoised image:
 
         x = keep * x + step_size * score + noise * z + carry * (the last step's z)
             + denoised[0] * D + denoised[1] * (the last step's D) + ...
 
-    z is new standard normal noise, and D = x + sigma^2 * score is the denoised image. If the step
-    `adapts`, each image's `noise` is multiplied by |z| / |score|, and its `step_size` by the square
-    of that. `level` is the index of `sigma` among the noise levels, in case two of them are equal.
+    Attributes:
+        sigma: The noise level at which the score is evaluated.
+        step_size: The weight of the score.
+        noise: The weight of this step's noise.
+        carry: The weight of the last step's noise.
+        keep: The weight of the state.
+        denoised: The weights of up to three denoised images, the latest first.
+        adapts: Whether each image's `noise` is multiplied by `|z| / |score|`, and its `step_size`
+            by the square of that, as in the predictor-corrector sampler.
+        level: The index of `sigma` among the noise levels, in case two of them are equal.
     """
 
     sigma: float
@@ -42,7 +51,12 @@ class Step(NamedTuple):
 
 
 class Start(NamedTuple):
-    """A chain starts at `mean + deviation * z`. A mean of None stands for the images in `init`."""
+    """A chain's first state, `mean + deviation * z`, with z as standard normal noise.
+
+    Attributes:
+        mean: A number, or None for the images in `sample`'s `init`.
+        deviation: The noise's standard deviation.
+    """
 
     mean: float | None
     deviation: float
@@ -52,8 +66,13 @@ class Start(NamedTuple):
 class Schedule:
     """The steps of a chain, for `sample(schedule=)`. `make_schedule` gives the built-in ones.
 
-    With no `start`, a chain starts from uniform noise. `clip` is the range that each denoised image
-    is clamped to. `sigmas` are the noise levels that the steps' levels index, if not the model's.
+    It is immutable, so change it with `dataclasses.replace`.
+
+    Attributes:
+        steps: One for each evaluation of the network.
+        start: The first state. None stands for uniform noise in the data's range.
+        clip: The range `(low, high)` that each denoised image is clamped to.
+        sigmas: The noise levels that the steps' levels index, if they are not the model's.
     """
 
     steps: Sequence[Step]

@@ -1,20 +1,21 @@
 """What decides a run's weights, and the published recipes."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, get_args
 
 from ncsn_fast.arguments import check_flags, positive_number, whole_number
 from ncsn_fast.checkpoint import score_sde
 from ncsn_fast.checkpoint.published import RELEASES
 from ncsn_fast.models.settings import as_ladder, as_shape
+from ncsn_fast.names import Family, Loss
 
-CHOICES = {"family": ("ncsnv2", "ncsn", "ncsnpp"), "loss": ("denoising", "sliced")}
+CHOICES = {"family": get_args(Family), "loss": get_args(Loss)}
 NCSNPP_PRESETS = {"ncsnpp-cifar10": "base", "ncsnpp-cifar10-deep": "deeper"}  # and their depths
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """None leaves a setting to the data, or to the checkpoint that is fine-tuned."""
+    """`train`'s settings. None leaves one to the data, or to the checkpoint that is fine-tuned."""
 
     family: str = "ncsnv2"
     width: int = 64
@@ -34,9 +35,11 @@ class Recipe:
     seed: int = 0
 
 
+SETTINGS = frozenset(field.name for field in fields(Recipe))
+
+
 def make_recipe(preset: str | None, given: dict[str, Any]) -> Recipe:
-    if unknown := given.keys() - {field.name for field in fields(Recipe)}:
-        raise TypeError(f"train() has no option {', '.join(sorted(unknown))}")
+    """The preset or the defaults, with the given settings checked and put in their place."""
     given = {name: value for name, value in given.items() if value is not None}
     for name, value in given.items():
         if name in CHOICES and value not in CHOICES[name]:

@@ -11,6 +11,7 @@ from ncsn_fast.data.arrays import complex_as_channels
 from ncsn_fast.data.pictures import grid, save_grid
 from ncsn_fast.files import atomic_write
 from ncsn_fast.models.sigma_network import Network, SigmaNetwork
+from ncsn_fast.names import BackendName
 from ncsn_fast.runtime.accelerated import accelerate
 from ncsn_fast.sampling.sampler import sample
 from ncsn_fast.sampling.space import ChainSpace
@@ -21,7 +22,7 @@ GRID_IMAGES, GRID_EVALUATIONS = 16, 50
 SIGMA_LEVELS = 32  # the most levels to report for a `SigmaNetwork`, which has a thousand or so
 
 
-def _backend(model: Network) -> str | None:
+def _backend(model: Network) -> BackendName | None:
     """Choose the back end for a report: the default on the CPU, and plain torch elsewhere.
 
     A fault in a GPU kernel can end the process, which is too much to risk for a report.

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,11 +26,13 @@ from ncsn_fast.files import remove_partials
 from ncsn_fast.models.live import looks_like_ncsn, unwrap
 from ncsn_fast.models.model import ScoreNetwork
 from ncsn_fast.models.own_network import OwnNetwork
+from ncsn_fast.models.settings import Ladder
 from ncsn_fast.models.sigma_network import Network, SigmaNetwork
+from ncsn_fast.names import Depth, Family, Layout, Loss, Preset
 from ncsn_fast.processes import Place, find_place
 from ncsn_fast.training.batches import Batches
 from ncsn_fast.training.loop import Loop
-from ncsn_fast.training.recipe import Recipe, make_recipe
+from ncsn_fast.training.recipe import SETTINGS, Recipe, make_recipe
 from ncsn_fast.training.run import Run
 from ncsn_fast.training.start import starting_model
 
@@ -43,28 +44,79 @@ def train(
     data: Data,
     out: str | Path,
     *,
-    preset: str | None = None,
+    preset: Preset | None = None,
     init: nn.Module | str | Path | None = None,
+    family: Family | None = None,
+    width: int | None = None,
+    depth: Depth | None = None,
+    image_size: int | tuple[int, int] | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    warm_up: int | None = None,
+    ema: float | None = None,
+    loss: Loss | None = None,
+    flip: bool | None = None,
+    dequantize: bool | None = None,
+    sigmas: Ladder | None = None,
+    steps_per_level: int | None = None,
+    step_size: float | None = None,
+    seed: int | None = None,
     retune: bool = False,
-    layout: str | None = None,
+    layout: Layout | None = None,
     device: torch.device | str | None = None,
     compile: bool | None = None,
     checkpoint_every: int | None = None,
     report_every: int = 5000,
     tensorboard: bool = False,
     progress: bool | None = None,
-    **settings: Any,
 ) -> Network:
-    """Train NCSNv2, NCSN or NCSN++ on `data` in the folder `out`, and return the averaged model.
+    """Train NCSNv2, NCSN or NCSN++. The same call resumes a run that was stopped.
 
-    `data` is an array, a file or folder of pictures or arrays, a Dataset, or a set's name. Settings
-    are the fields of `Recipe` (`family`, `width`, `steps`, ...), on top of `preset`. `init` is a
-    model to fine-tune, or a module of your own that computes the score as `init(x, sigma)`; a copy
-    of it is trained. The same call resumes a stopped run, and more `steps` extend a finished one.
-    With `retune=True` it may go on with another `learning_rate` or `batch_size`. The state is saved
-    every minute, or every `checkpoint_every` steps; `report_every=0` turns the held-out losses and
-    sample grids off.
+    Args:
+        data: A folder or a file of pictures or arrays, an array, a `Dataset`, or one of the names
+            `"mnist"`, `"fashion-mnist"` and `"cifar10"`.
+        out: The run's folder.
+        preset: A published recipe, which the other options override.
+        init: A model or a checkpoint to fine-tune, which brings its architecture and noise levels.
+            It may also be a module of your own that computes the score as `init(x, sigma)`. A copy
+            of it is trained.
+        family: The kind of network. The default is `"ncsnv2"`.
+        width: The number of channels in the first stage. The default is 64.
+        depth: By default `"base"` under 96 pixels, `"deeper"` under 256, and else `"deepest"`. For
+            NCSN++ it is `"shallow"`, `"base"` (the default) or `"deeper"`.
+        image_size: The side or the `(H, W)` that pictures are scaled and centre-cropped to. The
+            default is the size that most of them share, up to 256 a side, and else at most 64.
+        steps: The default is 100,000. More steps extend a finished run.
+        batch_size: Over all processes. The default is 128.
+        learning_rate: Adam's. The default is `1e-4 * 128 / width`, or twice that for NCSN++, and
+            at most 1e-3.
+        warm_up: The steps over which the learning rate rises from zero. The default is 0, or 5000
+            for NCSN++.
+        ema: The decay of the weights' moving average. The default is 0.999, and 0 keeps none.
+        loss: Denoising score matching (the default), or sliced score matching, which runs in fp32.
+        flip: Whether to mirror half of the images.
+        dequantize: Whether to add uniform noise of 1/256 of the data's range.
+        sigmas: The noise levels, from the highest to the lowest. By default the data decides.
+        steps_per_level: The sampler's Langevin steps at each noise level. The default is 5.
+        step_size: The sampler's step at the lowest level. By default the noise levels decide.
+        seed: For the first weights, the order of the data and the noise. The default is 0.
+        retune: Whether a run may go on with another `learning_rate` or `batch_size`.
+        layout: The order of an array's axes, where its shape leaves that open.
+        device: Where to train. The default is the best present.
+        compile: Whether to use `torch.compile`. That is the default for GPU runs of 2000 steps or
+            more.
+        checkpoint_every: The steps from one save to the next. By default it saves every minute.
+        report_every: The steps from one report of held-out losses and samples to the next, or 0
+            for none.
+        tensorboard: Whether to log the reports for TensorBoard too.
+        progress: Whether to show a progress bar. By default a terminal gets one, and a log gets
+            a line now and then.
+
+    Returns:
+        The model, with the moving average of its weights.
     """
+    settings = {name: value for name, value in locals().items() if name in SETTINGS}
     recipe, place, folder = (
         make_recipe(preset, settings),
         find_place(device),
