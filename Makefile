@@ -25,10 +25,10 @@ reference: .venv/.dev
 	$(BIN)/python docs/build_reference.py
 
 bench: .venv/.bench
-	$(BIN)/pytest bench/bench_sampling.py --results build/bench.json
+	$(BIN)/pytest bench/bench_sampling.py --benchmark-json build/bench.json
 
 bench-all: .venv/.bench
-	$(BIN)/pytest bench --workloads all --results build/bench.json
+	$(BIN)/pytest bench --workloads all --benchmark-json build/bench.json
 
 quality: .venv/.dev
 	$(BIN)/python -m bench.quality $(DATA)

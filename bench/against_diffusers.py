@@ -14,9 +14,9 @@ import torch
 import ncsn_fast
 from bench import machine
 from bench.quality import PICTURES
-from bench.workloads import DEVICE
 from ncsn_fast.backends import philox
 from ncsn_fast.data.pictures import save_grid
+from testbed.workloads import DEVICE
 
 NAME = "google/ddpm-cifar10-32"
 IMAGES, TIMED_IMAGES, SEED = 32, 16, 0

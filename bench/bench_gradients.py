@@ -8,9 +8,9 @@ import torch
 import ncsn_fast
 from bench.bench_unets import as_real
 from bench.machine import PeakMemory
-from bench.official_style import copy_of
-from bench.workloads import DEVICE, UNETS, WORKLOADS
-from tests.goldens import error
+from testbed.accuracy import error
+from testbed.official_style import copy_of
+from testbed.workloads import DEVICE, UNETS, WORKLOADS
 
 NETWORKS = [
     "cifar10",

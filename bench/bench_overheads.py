@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import ncsn_fast
-from bench.workloads import DEVICE, WORKLOADS
 from ncsn_fast.processes import find_place
 from ncsn_fast.runtime.registry import compiled_forms, known_module
 from ncsn_fast.sampling.sampler import Sampler
 from ncsn_fast.sampling.to_disk.sample_files import sampling_job
+from testbed.workloads import DEVICE, WORKLOADS
 
 COMMANDS = {
     "import torch": "-c 'import torch'",

@@ -10,9 +10,9 @@ import torch
 import ncsn_fast
 from bench.contenders import PEERS
 from bench.machine import PeakMemory, half_precision_rate
-from bench.official_style import copy_of, langevin_loop
-from bench.workloads import DEVICE, WORKLOADS
-from tests.goldens import error
+from testbed.accuracy import error
+from testbed.official_style import copy_of, langevin_loop
+from testbed.workloads import DEVICE, WORKLOADS
 
 # Cards differ twentyfold, so a round there is a quarter second of this one's best arithmetic.
 ROUND_FLOPS = half_precision_rate() / 4 if DEVICE.type == "cuda" else 2.5e11

@@ -8,7 +8,7 @@ import torch
 
 import ncsn_fast
 from bench.machine import PeakMemory
-from bench.workloads import DEVICE, WORKLOADS
+from testbed.workloads import DEVICE, WORKLOADS
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="a GPU's step is one graph")

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from bench.official_style import copy_of
-from bench.workloads import DEVICE
 from ncsn_fast.models.architecture import Architecture
 from ncsn_fast.models.model import ScoreNetwork
 from ncsn_fast.models.settings import geometric_ladder
 from ncsn_fast.training.learner import Learner
 from ncsn_fast.training.recipe import Recipe
+from testbed.official_style import copy_of
+from testbed.workloads import DEVICE
 
 ON_GPU = DEVICE.type == "cuda"
 

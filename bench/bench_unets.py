@@ -10,9 +10,9 @@ from torch import nn
 
 import ncsn_fast
 from bench.contenders import compiled, on_openvino
-from bench.workloads import DEVICE, UNETS
 from ncsn_fast.compiler.summary import unfused_flops
-from tests.goldens import error
+from testbed.accuracy import error
+from testbed.workloads import DEVICE, UNETS
 
 CONTENDERS = ["accelerate", "accelerate, frozen", "its own code", "compile", "openvino"]
 CALLS = 3 if DEVICE.type == "cpu" else 20

@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from bench.official_style import copy_of
-from bench.workloads import DEVICE
 from ncsn_fast.models.model import convolutions
 from ncsn_fast.training.learner import has_fast_bfloat16
+from testbed.official_style import copy_of
+from testbed.workloads import DEVICE
 
 
 def official(model, x):

@@ -16,10 +16,10 @@ from contextlib import contextmanager
 import click
 import triton
 
-from bench.workloads import CIFAR
 from ncsn_fast.backends.gpu.compiling import needed_compilations
 from ncsn_fast.backends.gpu.tuning import contenders
-from tests.gpu_kernels.offline import CARDS, compiling_for, meta_binding
+from testbed.offline import CARDS, compiling_for, meta_binding
+from testbed.workloads import CIFAR
 
 NAP = 1e-3  # seconds
 

@@ -14,8 +14,8 @@ from torch.utils.benchmark import Timer
 import ncsn_fast
 from bench.bench_unets import as_real, make_call
 from bench.figures import ERROR_UNIT, STEP_UNIT, report, turn_after_compiling
-from bench.workloads import UNETS, WORKLOADS
-from tests.goldens import error
+from testbed.accuracy import error
+from testbed.workloads import UNETS, WORKLOADS
 
 WARM_UP_CALLS = 5  # `torch.compile` records its CUDA graphs in the second and third
 

@@ -22,27 +22,22 @@ HEADLINE = "{python} -m bench.headline"
 LAYERS = "{python} -m bench.gpu_layers"
 TESTS = "{python} -m pytest -q --tb=short -p no:cacheprovider"
 BENCH = "{python} -m pytest -q bench -p no:cacheprovider"
+JSON = "--benchmark-json {out}"
 OURS_AND_PEERS = "-k 'bench_peer or bench_ours and (sample or accelerate)'"
 OURS_AND_OFFICIAL = "-k 'bench_peer and official or bench_ours and sample'"
 CALLS = "{python} -m bench.gpu_calls"
-CUDA = "tests/cuda_kernel/test_results.py"
+CUDA = "tests/kernels/cuda/test_results.py"
 SANITIZER = "compute-sanitizer --error-exitcode 1"
 GPU_TESTS = " ".join(
-    f"tests/{name}.py"
-    for name in (
-        *("test_gpu_scenarios", "test_on_a_gpu", "gpu_kernels/test_kernels"),
-        *("gpu_kernels/test_self_test", "gpu_kernels/test_replay", "gpu_kernels/test_fp8_kernels"),
-        *("test_noise", "test_fp16_range", "test_accelerate", "test_editing", "test_chains"),
-        *("test_changes", "test_units", "test_fp8", "test_unets", "test_diffusers"),
-        *(
-            "test_python_code",
-            "test_schedules",
-            "test_gradients",
-            "gpu_kernels/test_gradient_kernels",
-        ),
+    f"tests/{path}"
+    for path in (
+        *("backends/gpu", "backends/test_noise.py", "backends/test_fp8.py", "runtime", "recording"),
+        *(f"kernels/triton/test_{name}kernels.py" for name in ("", "fp8_", "gradient_")),
+        *(f"sampling/test_{name}.py" for name in ("editing", "chains", "units", "schedules")),
+        "compiler/test_gradients.py",
     )
 )
-SMALL_CASES = "tests/gpu_kernels/test_kernels.py -k 'every_candidate and 64-17-19 and 128x256'"
+SMALL_CASES = "tests/kernels/triton/test_kernels.py -k 'every_candidate and 64-17-19 and 128x256'"
 SANITIZED = f"env PYTORCH_NO_CUDA_MEMORY_CACHING=1 {SANITIZER} {TESTS}"
 OTHER_WORKLOADS = "cifar10-batch1", "mnist", "v2-ffhq", "ddpm-cifar10"
 PEER_BATCHES = (250, 500, 125, 1000)[: max(1, CORES // 3)]  # each compiles in its own process
@@ -82,14 +77,14 @@ GROUPS = [
         "batch1-layers": f"{LAYERS} cifar10-batch1",
         "fp8-layers": f"{LAYERS} cifar10 --precision fp8",
     },
-    {"interfaces": f"{BENCH} {OURS_AND_PEERS} --results {{out}}/interfaces.json"},
-    {"workloads": f"{BENCH} --workloads all {OURS_AND_OFFICIAL} --results {{out}}/workloads.json"},
-    {"unets": f"{BENCH} -k bench_unet --results {{out}}/unets.json"},
-    {"gradients": f"{BENCH} -k bench_gradient --results {{out}}/gradients.json"},
-    {"training": f"{BENCH} -k training --results {{out}}/training.json"},
+    {"interfaces": f"{BENCH} {OURS_AND_PEERS} {JSON}/interfaces.json"},
+    {"workloads": f"{BENCH} --workloads all {OURS_AND_OFFICIAL} {JSON}/workloads.json"},
+    {"unets": f"{BENCH} -k bench_unet {JSON}/unets.json"},
+    {"gradients": f"{BENCH} -k bench_gradient {JSON}/gradients.json"},
+    {"training": f"{BENCH} -k training {JSON}/training.json"},
     {
         "workloads-compiled": f"{BENCH} --workloads all {OURS_AND_PEERS} "
-        "--results {out}/workloads-compiled.json"
+        f"{JSON}/workloads-compiled.json"
     },
 ]
 STAGES = {name: command for group in GROUPS for name, command in group.items()}

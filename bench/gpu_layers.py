@@ -7,12 +7,12 @@ import click
 import torch
 
 from bench.figures import gpu_turn
-from bench.workloads import DEVICE, WORKLOADS
 from ncsn_fast.backends.choice import choose
 from ncsn_fast.backends.gpu.binding import Binding, Buffers
 from ncsn_fast.backends.gpu.tuning import describe, measure, tune
 from ncsn_fast.backends.program import Operands
 from ncsn_fast.models.score_graph import score_plan
+from testbed.workloads import DEVICE, WORKLOADS
 
 
 @torch.no_grad()

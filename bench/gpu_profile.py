@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import ncsn_fast
 from bench.figures import gpu_turn
-from bench.workloads import UNETS, WORKLOADS
+from testbed.workloads import UNETS, WORKLOADS
 
 WARM_UP_CALLS = 10
 SHORTEST_ROW = 0.003  # of the total

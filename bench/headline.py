@@ -20,10 +20,10 @@ from bench.figures import (
     seconds_left,
     turn_after_compiling,
 )
-from bench.official_style import copy_of, langevin_loop
-from bench.workloads import DEVICE, WORKLOADS
 from ncsn_fast.backends.gpu.tuning import cache_folder
 from ncsn_fast.backends.self_test import image_errors
+from testbed.official_style import copy_of, langevin_loop
+from testbed.workloads import DEVICE, WORKLOADS
 
 SHORT_STEPS_A_LEVEL, PUBLISHED_STEPS_A_LEVEL = 10, 100
 STEP_SIZE = 2e-5

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch.utils.benchmark import Timer
 
-from bench.workloads import DEVICE
+from testbed.workloads import DEVICE
 
 RESULTS = Path(__file__).parent / "results"
 

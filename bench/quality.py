@@ -41,15 +41,15 @@ FULL, FAST, FAST_FP8 = Setting("langevin"), Setting("fast"), Setting("fast", fp8
 MODELS = {  # name: (where it is, its settings)
     "bundled": ("fashion", [FULL, Setting("fast", 103), FAST]),
     "ncsnv2_fashion": (
-        ROOT / "tests/data/trained/ncsnv2_fashion",
+        ROOT / "tests/files/trained/ncsnv2_fashion",
         [
             *(FULL, Setting("fast", 100), FAST, FAST_FP8, Setting("fast", 25)),
             *(Setting("consistent"), Setting("consistent", 50), Setting("broken")),
         ],
     ),
-    "ncsn_fashion": (ROOT / "tests/data/trained/ncsn_fashion", [FULL, FAST, FAST_FP8]),
+    "ncsn_fashion": (ROOT / "tests/files/trained/ncsn_fashion", [FULL, FAST, FAST_FP8]),
     "ncsnpp_fashion": (
-        ROOT / "tests/data/trained/ncsnpp_fashion",
+        ROOT / "tests/files/trained/ncsnpp_fashion",
         [Setting("predictor_corrector"), Setting("ancestral", 20), FAST],
     ),
 }

@@ -1,4 +1,4 @@
-"""The official implementations' outputs in tests/data, and the networks that they came from."""
+"""The official implementations' outputs in tests/files, and the networks that they came from."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from ncsn_fast.checkpoint.load import circular_convs, load
 from ncsn_fast.models.model import assemble
 from ncsn_fast.models.recognise import recognise
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parent / "files"
 SCORES = sorted(path.stem for path in (DATA / "scores").glob("*.npz"))
 CHAINS = sorted(path.stem for path in (DATA / "chains").glob("*.npz"))
 TRAINED = ["ncsn_fashion", "ncsnv2_fashion"]
@@ -60,12 +60,6 @@ def golden(name):
     circular = circular_convs(architecture, options.pop("padding", "zeros"))
     architecture = replace(architecture, circular_convs=circular, **options)
     return assemble(architecture, weights, case["sigmas"].float()), case
-
-
-def error(actual, expected):
-    """The worst sample's relative L2 error; NaN fails every comparison."""
-    actual, expected = (tensor.detach().cpu().double().flatten(1) for tensor in (actual, expected))
-    return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
 
 
 def reference(name):

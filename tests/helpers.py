@@ -13,7 +13,6 @@ import torch
 
 from ncsn_fast.models.architecture import ACTIVATIONS, Architecture
 from ncsn_fast.models.model import assemble, convolutions, skeleton
-from ncsn_fast.models.score_graph import score_plan
 from ncsn_fast.models.settings import SamplingSettings, geometric_ladder
 from tests.goldens import synthetic_weight
 
@@ -122,10 +121,3 @@ def kill_when(condition, *arguments, signal=9):
         child.send_signal(signal)
         message = child.stderr.read()
     return child.returncode, message
-
-
-def plan_of(architecture, images, height, width):
-    """The plan of this network, whose weights are never written and so take no memory."""
-    network = skeleton(architecture).to_empty(device="cpu")
-    network.sigmas = torch.ones(architecture.norm_levels or 1)
-    return score_plan(network, (images, architecture.channels, height, width))

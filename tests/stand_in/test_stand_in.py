@@ -7,16 +7,14 @@ import torch
 
 from tests.helpers import exhaustive_but, run
 
-IN_CI = ["gpu_scenarios", "on_a_gpu", "gradients", "accelerate", "gpu_check", "noise"]
+IN_CI = [
+    *("backends/gpu/test_gpu_scenarios", "backends/gpu/test_on_a_gpu", "backends/test_noise"),
+    *("compiler/test_gradients", "runtime/test_accelerate", "bench/test_gpu_check"),
+]
 OTHERS = [
-    "schedules",
-    "changes",
-    "editing",
-    "fp8",
-    "fp16_range",
-    "unets",
-    "diffusers",
-    "python_code",
+    *("sampling/test_schedules", "sampling/test_editing", "backends/test_fp8"),
+    *(f"runtime/test_{name}" for name in ("changes", "fp16_range", "unets", "diffusers")),
+    *(f"recording/test_{name}" for name in ("python_code", "python_state", "side_effects")),
 ]
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="they run on the GPU itself")
@@ -32,4 +30,4 @@ def passes_on_the_stand_in(*arguments):
 def test_what_the_gpu_check_will_run(name):
     too_large = "full_chunk or large_inputs"
     chosen = "-k", f"not ({too_large} or on_a_cpu)", "-m", "not slow"
-    assert passes_on_the_stand_in(f"tests/test_{name}.py", *chosen)
+    assert passes_on_the_stand_in(f"tests/{name}.py", *chosen)
