@@ -39,5 +39,8 @@ def refuse_options(subject: str, **options: object) -> None:
 
 
 def passed_on(arguments: Mapping[str, Any], *kept: str) -> dict[str, Any]:
-    """A function's `locals()` without those that it keeps, so that it need not list them twice."""
+    """Return a function's `locals()` without those named in `kept`, to forward as options.
+
+    This saves listing the options twice.
+    """
     return {name: value for name, value in arguments.items() if name not in kept}

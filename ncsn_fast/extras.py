@@ -1,4 +1,4 @@
-"""Importing what only an extra installs."""
+"""Imports optional dependencies, and names the extra to install if one is missing."""
 
 from importlib import import_module
 from typing import Any

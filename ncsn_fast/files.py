@@ -14,7 +14,10 @@ PARTIAL_SUFFIX = ".partial"
 
 @contextmanager
 def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """`durable` also waits for the disk, so that the file survives a power cut."""
+    """Open a temporary file that replaces `path` in one step if the block succeeds.
+
+    `durable` also waits for the disk, so that the file survives a power cut.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:
@@ -29,14 +32,17 @@ def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 
 
 def target_of_partial(path: str) -> str | None:
-    """The path that an unfinished file of `atomic_write` was to get. None for any other file."""
+    """The final path of one of `atomic_write`'s temporary files, or None for any other file."""
     folder, name = os.path.split(path)
     match = re.fullmatch(rf"\.(.+)\.[0-9a-f]{{8}}{re.escape(PARTIAL_SUFFIX)}", name)
     return os.path.join(folder, match[1]) if match else None
 
 
 def remove_partials(folder: Path, is_mine: Callable[[str], bool] = bool) -> None:
-    """What killed writers left of the files, by name, that no other process can be writing."""
+    """Delete the temporary files that killed calls of `atomic_write` left in the folder.
+
+    `is_mine` takes a final file name, and says whether no other process can be writing that file.
+    """
     for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
         if (target := target_of_partial(partial.name)) and is_mine(target):
             partial.unlink(missing_ok=True)
@@ -44,7 +50,7 @@ def remove_partials(folder: Path, is_mine: Callable[[str], bool] = bool) -> None
 
 @contextmanager
 def reading_json(path: Path) -> Iterator[None]:
-    """Blame the file if the settings that this block takes from it are not as we write them."""
+    """Turn errors in this block into a ValueError saying that the file's settings are damaged."""
     try:
         yield
     except (

@@ -15,7 +15,10 @@ class Place(NamedTuple):
 
 
 def find_place(device: torch.device | str | None, backend: str | None = None) -> Place:
-    """A GPU that is not named by its index is the one for this local rank."""
+    """Return this process's rank, the number of processes, and its device.
+
+    Under torchrun, a GPU that is not named by its index is chosen by the local rank.
+    """
     rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     resolved = resolve_device(device, backend)
     unnamed = device is None or torch.device(device).index is None

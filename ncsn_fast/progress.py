@@ -23,7 +23,10 @@ def images_bar(progress: bool | None, count: int) -> "tqdm[Any]":
 
 
 def advance(bar: "tqdm[Any]", amount: float) -> None:
-    """A sum of fractions may round to more than the total, at which tqdm would drop the bar."""
+    """Advance the bar by `amount`, but not past its total.
+
+    A sum of fractions may round to more than the total, at which tqdm would drop the bar.
+    """
     bar.update(min(amount, (bar.total or 0) - bar.n))
 
 

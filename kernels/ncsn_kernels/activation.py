@@ -8,7 +8,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
-    """`tl.exp` would spend five more instructions on results too small to matter here."""
+    """e^x by `exp2`. `tl.exp` spends five more instructions on results too small to matter here."""
     return tl.exp2(x * LOG2_E)
 
 
@@ -32,7 +32,7 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def slope(x: tl.tensor, ACTIVATION: tl.constexpr, IS_OUTPUT: tl.constexpr) -> tl.tensor:
-    """The activation's derivative at x. If x is its output, that tells the derivative as well."""
+    """The activation's derivative at x. With `IS_OUTPUT`, x is its output and not its input."""
     if ACTIVATION == "elu":
         y = tl.where(x > 0, 1.0, x + 1 if IS_OUTPUT else exp(x))
     elif ACTIVATION == "relu":

@@ -31,7 +31,7 @@ def affine_kernel(
 
 
 def affine(norm: Norm, statistics: Tensor, target: Tensor) -> None:
-    """InstanceNorm++."""
+    """Write InstanceNorm++'s scales and shifts to `target`, from a map's statistics."""
     images, tiles, _, channels = statistics.shape
     arguments = norm_arguments(norm, channels)
     launch(affine_kernel, (images,), target, statistics, tiles, CHANNELS=channels, **arguments)
@@ -53,7 +53,7 @@ def group_affine_kernel(
     GROUP_CHANNELS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
-    """A program a group. It may lie across both of the concatenated maps."""
+    """Each program computes one group of one image. A group may span both concatenated maps."""
     image, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_CHANNELS)
     real = lanes < GROUP_CHANNELS
     channels = tl.where(real, tl.program_id(1) * GROUP_CHANNELS + lanes, CHANNELS)
@@ -71,7 +71,10 @@ def group_affine_kernel(
 
 
 def group_affine(norm: Norm, statistics: list[Tensor], target: Tensor) -> None:
-    """GroupNorm of one map, or of two concatenated. The target's padding is left as it is."""
+    """Write GroupNorm's scales and shifts to `target`, for one map or two concatenated.
+
+    The target's padding is left as it is.
+    """
     first, appended, *_ = *statistics, None
     size = norm.real_channels // norm.groups
     launch(

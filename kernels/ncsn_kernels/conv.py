@@ -26,7 +26,10 @@ RUN_TIME_SIZES = [
 
 @dataclass(frozen=True)
 class Convolution:
-    """Channel counts are multiples of 16. An even kernel has stride 2: it includes a 2x2 mean."""
+    """The input, weight and geometry of one convolution.
+
+    Channel counts are multiples of 16. An even kernel has stride 2, as it includes a 2x2 mean.
+    """
 
     source: Tensor  # [N, H, W, inputs]
     weight: Tensor  # [outputs, kernel, kernel, inputs], with inputs a multiple of 32 in fp8
@@ -45,6 +48,7 @@ class Convolution:
 
     @property
     def step_inputs(self) -> int:
+        """The input channels for each step of the main loop, which is the GEMM's block of K."""
         inputs = self.weight.shape[3] | (0 if self.appended is None else self.source.shape[3])
         return min(inputs & -inputs, ROW_BYTES // self.source.itemsize)
 
@@ -94,7 +98,10 @@ def _add_products(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """One source's share. It holds the weight's input channels from `FIRST_INPUT` on."""
+    """Add one source's products with the weight to `sums`.
+
+    The source holds the weight's input channels from `FIRST_INPUT` on.
+    """
     image, _, top, left, channel = place
     weight, source_height, source_width, dilation = inputs
     stride: tl.constexpr = 2 - KERNEL % 2
@@ -155,9 +162,10 @@ def _convolve_tile(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
-    """The sums are [channels, pixels].
+    """Compute output tile `number`, and run its epilogue.
 
-    This way round, both operands go from shared memory straight to the tensor cores.
+    The sums are [channels, pixels]. This way round, both operands go from shared memory straight to
+    the tensor cores.
     """
     place = locate(number, height, width, CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS)
     # Channels past the last repeat the first ones, and the epilogue drops them.
@@ -257,7 +265,7 @@ def conv_kernel(
 
 
 def conv(convolution: Convolution, epilogue: Epilogue, tile: Tile, tma: bool) -> None:
-    """A program a tile."""
+    """Launch the convolution and its epilogue, with one program for each tile."""
     launch(
         conv_kernel,
         (tile.programs(epilogue.target),),
@@ -279,7 +287,10 @@ def conv_whole_image(
     activates: bool,
     prepared: Tensor,
 ) -> None:
-    """A program an image: the convolution, then the next layer's norm and activation."""
+    """Launch the convolution and then the next layer's norm and activation, into `prepared`.
+
+    One program takes a whole image.
+    """
     channels, activation = prepared.shape[3], epilogue.activation if activates else None
     # The barrier before the tail would not wait for a store by TMA.
     tail = {"target": epilogue.target, "NEXT_ACTIVATION": activation}

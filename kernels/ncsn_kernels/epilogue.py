@@ -1,6 +1,6 @@
 """What follows a convolution's products: bias, residuals, activation, stores and statistics.
 
-A kernel is compiled for its own choice among these: a map that it has no use for is None.
+Each kernel is compiled for the parts that it uses. A map that it does not use is passed as None.
 """
 
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from ncsn_kernels.statistics import store_statistics
 
 
 class Tile(NamedTuple):
-    """One program's share of the output, and how it runs."""
+    """The block of the output that one program computes, with its warps and pipeline stages."""
 
     channels: int
     rows: int
@@ -27,7 +27,7 @@ class Tile(NamedTuple):
     stages: int = 1
 
     def count(self, target: Tensor) -> int:
-        """Tiles of pixels in an image of `target` [N, H, W, C]."""
+        """The number of tiles that cover the pixels of one image of `target` [N, H, W, C]."""
         return triton.cdiv(target.shape[1], self.rows) * triton.cdiv(target.shape[2], self.columns)
 
     def programs(self, target: Tensor) -> int:
@@ -36,7 +36,7 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Feature maps are [N, H, W, C]."""
+    """The tensors and options of one epilogue. Feature maps are [N, H, W, C]."""
 
     bias: Tensor  # float32 [N, C], with a stride of 0 if all images share it
     residuals: tuple[Tensor, ...]
@@ -91,9 +91,10 @@ def locate(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> tl.tuple:
-    """Channels vary fastest, so that programs which run together read the same pixels.
+    """Find the tile that has this number.
 
-    Returns the image, the tile's number among all images', and its first row, column and channel.
+    Returns the image, the index of its pixel tile in the whole batch, and its first row, column and
+    channel. Channels vary fastest, so that programs which run together read the same pixels.
     """
     blocks: tl.constexpr = (CHANNELS + TILE_CHANNELS - 1) // TILE_CHANNELS
     across, down = tl.cdiv(width, TILE_COLUMNS), tl.cdiv(height, TILE_ROWS)
@@ -112,7 +113,10 @@ def tile_pixels(
 
 @triton.jit
 def _load_tile(feature_map: tl.tensor, where: tl.tuple) -> tl.tensor:
-    """By pointers or a descriptor. It is transposed before it is widened, at half the cost."""
+    """Load a tile as float32 [channels, pixels], by pointers or by a TMA descriptor.
+
+    It is transposed before it is widened, which halves the cost.
+    """
     corner, at, exists = where
     if isinstance(feature_map, tl.tensor):
         x = tl.load(feature_map + at, mask=exists, other=0.0)
@@ -123,7 +127,7 @@ def _load_tile(feature_map: tl.tensor, where: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _store_tile(feature_map: tl.tensor, where: tl.tuple, y: tl.tensor) -> tl.tensor:
-    """Returns the values as they are stored."""
+    """Round and store a tile, and return the rounded values as float32."""
     corner, at, exists = where
     if isinstance(feature_map, tl.tensor):
         stored = rounded_to(y, feature_map.dtype.element_ty)
@@ -149,7 +153,10 @@ def finish_tile(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
-    """`sums` is float32 [channels, pixels], and `place` is from `locate`."""
+    """Run the epilogue on one tile.
+
+    `sums` is float32 [channels, pixels], and `place` is from `locate`.
+    """
     image, tile, top, left, channel = place
     bias, bias_step, scale, first, second, target, activated, statistics = outputs
     channels = channel + tl.arange(0, TILE_CHANNELS)
@@ -223,5 +230,5 @@ def epilogue_kernel(
 
 
 def finish(products: Tensor, epilogue: Epilogue, tile: Tile) -> None:
-    """The epilogue as a pass of its own, over cuDNN's products or any other map."""
+    """Launch the epilogue as a pass of its own, over cuDNN's products or any other map."""
     launch(epilogue_kernel, (tile.programs(epilogue.target),), products, **epilogue.arguments(tile))

@@ -10,7 +10,10 @@ from ncsn_kernels.pixels import pixel_block, pixel_grid
 
 @triton.jit
 def _source_of(at: tl.tensor, size: tl.tensor, UP: tl.constexpr) -> tl.tuple:
-    """The pixel at this place of the enlarged map, and whether it is one and not a zero."""
+    """The source's index for a place in the upsampled map, and whether a pixel lies there.
+
+    The other places hold inserted zeros or padding.
+    """
     return at // UP, (at >= 0) & (at % UP == 0) & (at < size * UP)
 
 
@@ -46,7 +49,10 @@ def fir_kernel(
 
 
 def fir(source: Tensor, target: Tensor, taps: Tensor, up: int, down: int, pad: int) -> None:
-    """`taps` is float32 [size, size], and `pad` is the padding before the first pixel."""
+    """Upsample, filter and downsample `source` into `target`.
+
+    `taps` is float32 [size, size], and `pad` is the padding before the first pixel.
+    """
     (height, width), (grid, blocks) = target.shape[1:3], pixel_grid(target)
     sizes = *source.shape[1:3], height * width, width
     launch(fir_kernel, grid, source, target, *sizes, taps, pad, len(taps), up, down, **blocks)

@@ -25,7 +25,10 @@ def hash_kernel(
 
 
 def hash_blocks(blocks: Tensor, word_bytes: int, multipliers: Tensor, target: Tensor) -> None:
-    """`blocks` is int64 [B, 2]: each block's address and its number of words."""
+    """Write each block's hash to `target`.
+
+    `blocks` is int64 [B, 2]: each block's address and its number of words.
+    """
     launch(
         hash_kernel,
         (len(blocks),),

@@ -1,7 +1,7 @@
-"""From a float32 tensor [N, C, H, W] to the kernels' [N, H, W, channels], padded with zeros.
+"""Converts a float32 tensor [N, C, H, W] to the kernels' [N, H, W, channels], padded with zeros.
 
 At the lowest sigma the noise is only about 20 fp16 steps of a pixel. So an image is split: the C
-rounded values come first, then what rounding took from each. The weights on it appear twice.
+rounded values come first, and then their C rounding errors. The weights on it appear twice.
 """
 
 import triton

@@ -7,7 +7,7 @@ from torch import Tensor
 from ncsn_kernels.launch import launch
 
 BLOCK = tl.constexpr(128)  # Philox counters, of four values each
-# Places in a row, and the update's equation, are as in ncsn_fast/backends/interface.py.
+# Indices into a `Row`. ncsn_fast/backends/interface.py defines it, and the update's equation.
 DRAW, DRIFT, NOISE, CARRY, KNOWN_SIGMA = map(tl.constexpr, range(1, 6))
 KEEP, ADAPTS, TO_DENOISED, LOW, HIGH, DENOISED = map(tl.constexpr, range(6, 12))
 HISTORY = tl.constexpr(2)
@@ -22,7 +22,7 @@ def _box_muller(radius_bits: tl.tensor, angle_bits: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _normals(seed: tl.tensor, index: tl.tensor, draw: tl.tensor, position: tl.tensor) -> tl.tensor:
-    """[4, BLOCK], by quarter of the image."""
+    """Draw standard normals [4, BLOCK] from these counters, with a row for each quarter image."""
     zero = tl.zeros_like(position)
     low, high = index.to(tl.int32), (index >> 32).to(tl.int32)
     a, b, c, d = tl.philox(seed, position, zero + draw, zero + low, zero + high)
@@ -49,7 +49,7 @@ def ratios_kernel(
     ratios: tl.tensor,
     values: tl.tensor,
 ) -> None:
-    """A program an image."""
+    """Store each image's |z| / |output| if the step adapts, else 1. One program takes an image."""
     image, ratio = tl.program_id(0), 1.0
     if tl.load(row + ADAPTS) != 0:
         key, index, draw = tl.load(seed), tl.load(indices + image), tl.load(row + DRAW).to(tl.int32)
@@ -122,7 +122,10 @@ def langevin(
     history: Tensor | None,
     ratios: Tensor | None,
 ) -> None:
-    """Everything that changes from step to step is read from device memory."""
+    """Launch one update of x, in place.
+
+    All that changes from step to step is read from device memory, so a graph can replay it.
+    """
     values = x.numel() // len(x)
     if ratios is not None:
         launch(ratios_kernel, (len(x),), output, row, seed, indices, ratios, values)

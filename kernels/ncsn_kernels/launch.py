@@ -16,7 +16,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) ->
 
 
 def deferred_compilations() -> Compilations | None:
-    """Inside `compiling_only`, where the CUDA kernel's launcher leaves its compilation."""
+    """The dict that collects the CUDA kernel's compilations in `compiling_only`, or else None."""
     return _deferred.get()
 
 

@@ -27,7 +27,7 @@ def largest_tap_kernel(
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
 ) -> None:
-    """Which of each window's 25 pixels is the first largest."""
+    """Store which of each window's 25 pixels is the largest. Among equals it is the first."""
     image, pixel, channels, exists = pixel_block(
         height * width, CHANNELS, BLOCK_CHANNELS, BLOCK_PIXELS
     )
@@ -73,7 +73,10 @@ def gather_taps_kernel(
 
 
 def max_pool_gradient(source: Tensor, gradient: Tensor, taps: Tensor, target: Tensor) -> None:
-    """`taps` is int8 working memory of the maps' shape."""
+    """Write the gradient of the pool's input to `target`.
+
+    `taps` is int8 working memory of the maps' shape.
+    """
     size, (grid, blocks) = target.shape[1:3], pixel_grid(target)
     launch(largest_tap_kernel, grid, source, taps, *size, **blocks)
     launch(gather_taps_kernel, grid, gradient, taps, target, *size, **blocks)

@@ -35,7 +35,11 @@ def norm_sums_kernel(
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
 ) -> None:
-    """The source is one of the concatenated maps. The other three have all of the channels."""
+    """Compute the sums over one span of one image's pixels.
+
+    `source` is one of the concatenated maps. `gradient`, `affine` and `sums` have all of the
+    channels.
+    """
     program, span = tl.program_id(0).to(tl.int64), tl.cdiv(pixels, spans)
     image, first = program // spans, tl.program_id(0) % spans * span
     end, channels = tl.minimum(first + span, pixels), tl.arange(0, BLOCK_CHANNELS)[None, :]
@@ -82,7 +86,11 @@ def norm_coefficients_kernel(
     OWN_CHANNELS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
-    """A program takes one group, or for InstanceNorm++ (`BY_CHANNEL`) all of the channels."""
+    """Reduce the spans' sums to the coefficients of one image.
+
+    A program takes one group, or for InstanceNorm++ (`BY_CHANNEL`) all of the channels. Each `of_y`
+    is the gradient of y.
+    """
     image, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_CHANNELS)
     real = lanes < OWN_CHANNELS
     channels = tl.where(real, tl.program_id(1) * OWN_CHANNELS + lanes, CHANNELS)
@@ -142,7 +150,7 @@ def norm_coefficients_kernel(
 
 
 def new_sums(gradient: Tensor) -> Tensor:
-    """For a gradient [N, H, W, C]."""
+    """Allocate the sums for a gradient [N, H, W, C]."""
     images, height, width, channels = gradient.shape
     pixels = height * width
     span = max(triton.cdiv(pixels, MOST_SPANS), triton.cdiv(2 * BLOCK_ELEMENTS, channels))
@@ -152,7 +160,7 @@ def new_sums(gradient: Tensor) -> Tensor:
 def norm_sums(
     source: Tensor, gradient: Tensor, affine: Tensor, sums: Tensor, activation: str | None
 ) -> None:
-    """All but the source may be some of a wider tensor's channels."""
+    """Fill `sums` for one source. The other tensors may be slices of wider ones' channels."""
     (images, height, width, channels), spans = source.shape, sums.shape[1]
     block_channels = triton.next_power_of_2(channels)
     launch(
@@ -177,7 +185,10 @@ def norm_coefficients(
     sums: Tensor,
     target: Tensor,
 ) -> None:
-    """With no groups it is InstanceNorm++. The target's padding is left as it is."""
+    """Write each channel's coefficients to `target`, from the sums and the forward statistics.
+
+    `groups` is None for InstanceNorm++. The target's padding is left as it is.
+    """
     first, appended, *_ = *statistics, None
     size = norm.real_channels // (groups or 1)
     launch(

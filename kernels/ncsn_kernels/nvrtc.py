@@ -14,7 +14,7 @@ OPTIONS = [b"--gpu-architecture=sm_90a", b"--std=c++20", b"--ftz=true", b"-defau
 
 
 def checked(answer: tuple[Any, ...]) -> Any:
-    """cuda.bindings answers with a status, and then with the call's result if it has one."""
+    """Unpack a cuda.bindings answer: raise if its status is an error, else return any result."""
     status, *results = answer
     if status:
         raise RuntimeError(f"CUDA error: {status.name}")
@@ -22,7 +22,7 @@ def checked(answer: tuple[Any, ...]) -> Any:
 
 
 def version() -> tuple[int, int]:
-    """Raises RuntimeError if the library cannot be loaded."""
+    """NVRTC's (major, minor) version. Raises RuntimeError if the library cannot be loaded."""
     _, major, minor = nvrtc.nvrtcVersion()
     return major, minor
 
@@ -37,7 +37,7 @@ def machine_code(form_header: str) -> bytes:
 
 
 def compile_form(form_header: str) -> tuple[bytes, str]:
-    """The machine code, and the assembler's report on it."""
+    """Compile the kernel with this `form.cuh`, and return its machine code and ptxas's report."""
     source, headers = (SOURCES / "conv.cu").read_bytes(), [form_header.encode()]
     program = checked(nvrtc.nvrtcCreateProgram(source, b"conv.cu", 1, headers, [b"form.cuh"]))
     try:

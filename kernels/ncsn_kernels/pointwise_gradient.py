@@ -70,7 +70,10 @@ def pointwise_gradient(
     source_is_activated: bool,
     coefficients: Tensor | None,
 ) -> None:
-    """The gradient and the coefficients may be some of a wider tensor's channels."""
+    """Write the gradient before the activation and norm, times `factor`, plus the addends.
+
+    `gradient` and `coefficients` may be slices of wider tensors' channels.
+    """
     (first, first_factor), (second, second_factor), *_ = *addends, (target, 0), (target, 0)
     grid, blocks = pixel_grid(target)
     launch(

@@ -48,7 +48,7 @@ def pool_kernel(
     padding: tl.constexpr = float("-inf") if MAXIMUM else 0.0
     blank = tl.full([BLOCK_COLUMNS, BLOCK_CHANNELS], padding, tl.float32)
 
-    # window_k joins the last k rows, each already joined across five columns.
+    # window_k is the maximum or the sum over the last k rows and five columns.
     window_1, window_2, window_3, window_4 = blank, blank, blank, blank
     for step in range(STRIP_ROWS + 2 * REACH):
         row = top + step - REACH

@@ -17,7 +17,7 @@ FEWEST_PROGRAMS = 1024
 
 
 class Norm(NamedTuple):
-    """GroupNorm, or with a group for each channel InstanceNorm++."""
+    """The parameters of a GroupNorm, or of an InstanceNorm++, whose groups are single channels."""
 
     table: Tensor  # float32 [levels, 3, C]: gain, mean gain, shift
     labels: Tensor  # int64 [N]
@@ -27,9 +27,10 @@ class Norm(NamedTuple):
 
 
 def norm_arguments(norm: Norm | Tensor | None, channels: int) -> dict[str, Any]:
-    """For a kernel that works out InstanceNorm++ itself, or reads any norm that is worked out.
+    """The kernel arguments that describe a norm to `norm_affine`.
 
-    The latter is a tensor, float32 [N, 2, C], of scales and shifts.
+    A `Norm` is an InstanceNorm++ that the kernel computes from the statistics. A tensor holds the
+    scales and shifts of any norm, already computed, as float32 [N, 2, C].
     """
     table, levels, labels, real_channels = None, 0, None, channels
     if isinstance(norm, Norm):
@@ -60,7 +61,7 @@ def prepare_pixels(
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
 ) -> None:
-    """Pixels [first, end) of the image that `source` and `target` point to.
+    """Normalise and activate pixels [first, end) of the image that `source` and `target` point to.
 
     Loads run a block ahead, so that the first one arrives during the norm's own arithmetic.
     """
@@ -120,7 +121,10 @@ def prologue(
     statistics: Tensor | None,
     activation: str | None,
 ) -> None:
-    """The target may be some of a wider map's channels, which is how maps are concatenated."""
+    """Apply the norm and the activation to `source`, and write the result to `target`.
+
+    The target may be a slice of a wider map's channels, which is how maps are concatenated.
+    """
     images, height, width, channels = source.shape
     pixels, block = height * width, block_pixels(channels)
     # Longer spans repeat the norm's own arithmetic less often.

@@ -10,6 +10,7 @@ from ncsn_kernels.pixels import pixel_block, pixel_grid
 
 @triton.jit
 def _between(at: tl.tensor, ratio: tl.tensor, size: tl.tensor) -> tl.tuple:
+    """The two source indices that a target index lies between, and the weight of the second."""
     position = at.to(tl.float32) * ratio
     low = tl.minimum(position.to(tl.int32), size - 1)
     return low, tl.minimum(low + 1, size - 1), position - low.to(tl.float32)

@@ -38,7 +38,10 @@ def merge_tiles(
     CHANNELS: tl.constexpr,
     BLOCK_TILES: tl.constexpr,
 ) -> tl.tuple:
-    """Chan's formula. Returns each channel's count, mean and sum of squared deviations."""
+    """Merge an image's tiles by Chan's formula.
+
+    Returns each channel's count, mean and sum of squared deviations.
+    """
     count = tl.zeros(channels.shape, tl.float32)
     # Starting from the first tile's mean keeps every sum below small.
     mean = tl.load(image_statistics + CHANNELS + channels, mask=channels < CHANNELS, other=0.0)
@@ -105,7 +108,8 @@ def norm_affine(
 ) -> tl.tuple:
     """The norm of one image as (scale, shift), from table [levels, 3, CHANNELS] or None.
 
-    With no statistics, the table is [images, 2, levels] and holds each image's result already.
+    With no statistics, the table is [images, 2, C] and holds each image's result already. `levels`
+    is then the stride of its rows.
     """
     channels = tl.arange(0, BLOCK_CHANNELS)
     if table is None:
@@ -142,12 +146,12 @@ def merge_kernel(
 
 
 def new_statistics(like: Tensor, tiles: int) -> Tensor:
-    """For a feature map [N, H, W, C]."""
+    """Allocate the statistics for a feature map [N, H, W, C]."""
     return like.new_empty(len(like), tiles, 3, like.shape[-1], dtype=torch.float32)
 
 
 def merge(statistics: Tensor, merged: Tensor) -> None:
-    """Reduce many tiles to one, where that is too much for every reader to repeat."""
+    """Merge many tiles' statistics into one, so that each reader need not repeat that work."""
     images, tiles, _, channels = statistics.shape
     grid = images, triton.cdiv(channels, MERGE_CHANNELS.value)
     launch(merge_kernel, grid, statistics, merged, tiles, CHANNELS=channels)

@@ -1,1 +1,1 @@
-"""What runs a plan: C++ on a CPU, Triton on a GPU, PyTorch anywhere."""
+"""The back ends, which run plans: C++ on a CPU, Triton on a GPU, and PyTorch anywhere."""

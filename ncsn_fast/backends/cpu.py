@@ -20,7 +20,10 @@ LINE_FLOATS = 16
 
 
 def _on_huge_pages(rows: int, columns: int) -> Tensor:
-    """An empty matrix that starts on a cache line. NumPy asks for huge pages, unlike torch."""
+    """Allocate an empty matrix that starts on a cache line.
+
+    It goes through NumPy, which asks for huge pages, unlike torch.
+    """
     memory = torch.from_numpy(np.empty(rows * columns + LINE_FLOATS, np.float32))
     start = -(memory.data_ptr() // memory.itemsize) % LINE_FLOATS
     return memory[start : start + rows * columns].view(rows, columns)
@@ -32,8 +35,10 @@ class CpuBackend(Backend):
     isa = _cpu.instruction_sets()[0]
 
     def pack(self, packing: Packing, weight: Tensor) -> Tensor:
+        """Apply Winograd's weight transform, G w G', at only the points that the layer uses."""
         (outputs, inputs, kernel, _), lanes = weight.shape, self.isa.lanes
         taps = pad_to(weight.flatten(2), round_up(outputs, lanes), inputs, kernel**2)
+        # [taps, panels, inputs, a panel's outputs]
         panels = taps.unflatten(0, (-1, panel_blocks(outputs, self.isa) * lanes)).permute(
             3, 0, 2, 1
         )

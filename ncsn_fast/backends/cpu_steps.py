@@ -27,7 +27,7 @@ from ncsn_fast.recording.graph import Node
 from ncsn_kernels import _cpu  # type: ignore[attr-defined]
 
 Kind = _cpu.Kind
-# G for the points 0, 1, -1, 2, -2 and infinity.
+# Winograd's weight transform G, for the points 0, 1, -1, 2, -2 and infinity.
 WINOGRAD_G = (
     (1 / 4, 0, 0),
     (-1 / 6, -1 / 6, -1 / 6),
@@ -49,7 +49,7 @@ def active_points(kernel: int, form: Conv | Packing) -> list[int]:
 
 
 def panel_blocks(outputs: int, isa: Any) -> int:
-    """How many blocks of output channels one product takes at a time."""
+    """The size of a panel: how many vectors of output channels one product takes at a time."""
     blocks = -(-outputs // isa.lanes)
     return max(count for count in range(1, isa.panel_blocks + 1) if blocks % count == 0)
 
@@ -101,7 +101,7 @@ class Steps:
         return [step]
 
     def _conv(self, conv: Conv) -> list[Any]:
-        """A pool before the convolution is a step of its own."""
+        """The steps of a fused convolution. A pool before it is a step of its own."""
         pools, step = [], self._reading(Kind.conv, conv, conv.target)
         if conv.pool:
             # All pools of one shape share a buffer.
@@ -132,7 +132,7 @@ class Steps:
         return step
 
     def _reading(self, kind: Any, conv: Conv, target: Value) -> Any:
-        """A step that reads as the convolution does: its sources, norm, activation and padding."""
+        """Make a step with the same sources, norm, activation and padding as the convolution."""
         first, appended, *_ = *conv.sources, None
         step, tensors = self._between(kind, first, target), self.operands.tensors
         step.appended, step.before = self._map(appended), _activation(conv.before)
@@ -154,7 +154,7 @@ class Steps:
         step.residual_count = len(values)
 
     def _map(self, value: Value | None) -> Any:
-        """None gives a map with no channels, which the kernels take for absent."""
+        """Describe a feature map to C++. None gives a map with no channels, which means absent."""
         found = _cpu.Map()
         if value is not None:
             found.buffer = self.buffers.setdefault(value, len(self.buffers))
@@ -175,5 +175,5 @@ def _activation(name: str | None) -> Any:
 
 
 def _positions(points: Sequence[int]) -> int:
-    """A bit for each position of a tile whose row and column are both among the points."""
+    """A bit mask of the positions in a 6x6 tile whose row and column are both among the points."""
     return sum(1 << (len(WINOGRAD_G) * row + col) for row in points for col in points)

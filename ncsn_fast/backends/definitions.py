@@ -43,7 +43,11 @@ def convolve(
 
 
 def normalise(x: Tensor, rows: Tensor, groups: int, epsilon: float) -> Tensor:
-    """x [N, C, H, W] in float32, with rows [N or 1, 3, C or more] of a norm's table."""
+    """Apply GroupNorm or InstanceNorm++ to x [N, C, H, W], in float32.
+
+    `rows` is [N or 1, 3, C or more], from the norm's table: the gain, the mean's gain and the
+    shift.
+    """
     gain, mean_gain, shift = rows[..., : x.shape[1]].unbind(1)
     x = x.float()
     means = x.mean((2, 3))
@@ -62,7 +66,10 @@ def group_means(values: Tensor, groups: int) -> Tensor:
 
 
 def run_prologue(conv: Conv, x: Tensor, rows: Tensor | None) -> Tensor:
-    """`rows` are each image's own of the norm's table."""
+    """Apply the norm, activation and pool that precede a convolution.
+
+    `rows` holds each image's row of the norm's table.
+    """
     if conv.norm and rows is not None:
         x = normalise(x, rows, conv.norm.groups, conv.norm.epsilon)
     if conv.before:
@@ -82,7 +89,10 @@ def run_conv(
     *,
     search: bool = False,
 ) -> Tensor:
-    """All that follows the prologue. `bias` is [N or 1, outputs or more]."""
+    """Convolve the prologue's result, then apply the bias, residuals, scale and activation.
+
+    `bias` is [N or 1, outputs or more].
+    """
     outputs = conv.target.channels
     y = x.to(torch.float32, copy=True) if layer is None else _products(conv, layer, x, search)
     for term in (bias[:, :outputs, None, None], *residuals):

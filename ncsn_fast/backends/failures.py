@@ -1,4 +1,4 @@
-"""What happens when a back end fails: another takes over, or the user gets the cause."""
+"""Handles a back end's failure, by falling back on the torch back end or reporting the cause."""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -15,9 +15,10 @@ class HasChoice(Protocol):
 
 
 def or_on_torch[Result](owner: HasChoice, attempt: Callable[[], Result]) -> Result:
-    """If GPU kernels fail in `attempt`, the owner moves to the torch back end and tries again.
+    """Call `attempt`. If GPU kernels fail, switch the owner to the torch back end and retry.
 
-    That needs a working device, and a back end that was not asked for by name.
+    The failure is raised instead if memory ran out, if the device no longer works, or if the back
+    end was asked for by name.
     """
     choice = owner.choice
     try:
@@ -45,7 +46,10 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def context_is_lost(device: torch.device) -> bool:
-    """After a fault such as an illegal memory access, every CUDA call of the process fails."""
+    """Whether a fault has made CUDA unusable in this process.
+
+    After a fault such as an illegal memory access, every CUDA call fails.
+    """
     try:
         if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
             torch.cuda.current_stream(device).synchronize()

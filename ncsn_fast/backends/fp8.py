@@ -1,4 +1,4 @@
-"""What `precision="fp8"` rounds to e4m3. All else is as in fp16."""
+"""Chooses the layers that `precision="fp8"` rounds to e4m3, and rounds them. The rest is fp16."""
 
 import math
 
@@ -13,19 +13,21 @@ LARGEST = torch.finfo(E4M3).max
 
 
 def takes_fp8(conv: Conv, plan: Plan) -> bool:
-    """The layers at full resolution carry the noise itself, and fp8 would blur it.
+    """Whether this layer runs in fp8.
 
-    A layer with no prologue reads the fp16 residual stream as it is stored.
+    Layers at full resolution do not, as they carry the noise itself and fp8 would blur it. Nor does
+    a layer with no prologue, which reads the fp16 residual stream as it is stored, or one that ends
+    in a 2x2 mean.
     """
     return conv.source.pixels < plan.values[0].pixels and conv.has_prologue and not conv.halve
 
 
 def round_inputs(x: Tensor) -> Tensor:
-    """Values out of range become NaN, which reaches the output and is noticed there."""
+    """Round to e4m3. Values out of range become NaN, so that the overflow shows in the output."""
     return x.masked_fill(x.abs() > LARGEST, math.nan).to(E4M3)
 
 
 def round_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """e4m3 weights [outputs, ...], and a float32 scale for each output."""
+    """Quantise to e4m3 weights [outputs, ...], with a float32 scale for each output."""
     scales = weight.abs().amax((1, 2, 3)).clamp(min=torch.finfo(torch.float32).eps) / LARGEST
     return (weight / scales[:, None, None, None]).to(E4M3), scales

@@ -10,7 +10,7 @@ from ncsn_fast.compiler.operations import INSTANCE_EPSILON, LEAKY_SLOPE, POOL_SI
 
 
 def slope(activation: str | None, x: Tensor, is_output: bool = False) -> Tensor:
-    """The activation's derivative at x. If x is its output, that tells the derivative as well."""
+    """The activation's derivative at x. With `is_output`, x is its output and not its input."""
     if activation == "swish":
         return x.sigmoid() * (1 + x * (1 - x.sigmoid()))
     if activation == "elu":
@@ -19,7 +19,7 @@ def slope(activation: str | None, x: Tensor, is_output: bool = False) -> Tensor:
 
 
 def norm_gradient(conv: Conv, x: Tensor, rows: Tensor | None, gradient: Tensor) -> Tensor:
-    """float32 [N, C, 1, the `NORM_COEFFICIENTS`]."""
+    """Compute the `NORM_COEFFICIENTS` of a norm's backward pass, as float32 [N, C, 1, 7]."""
     assert conv.norm
     assert rows is not None
     (_, channels, height, width), groups, x = x.shape, conv.norm.groups, x.float()
@@ -33,6 +33,7 @@ def norm_gradient(conv: Conv, x: Tensor, rows: Tensor | None, gradient: Tensor) 
     z, scale = offsets * inverse_spread, gain * inverse
     shift = shift + mean_gain * z - scale * mean
 
+    # d is the gradient of the norm's output, and each `of_y` is the gradient of y.
     d = gradient * slope(conv.before, x * scale[..., None, None] + shift[..., None, None])
     of_shift, of_gain = d.sum((2, 3)), inverse * (d * centred).sum((2, 3))
     of_z = mean_gain * of_shift

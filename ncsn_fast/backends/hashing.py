@@ -17,7 +17,10 @@ HashKernel = Callable[[Tensor, int, Tensor, Tensor], None]
 
 
 class Hasher:
-    """Call it for the int64 hashes of tensors on one device, by the kernel or else by torch."""
+    """Hashes tensors that are on one device, with the kernel if there is one and else with torch.
+
+    A call returns an int64 hash for each block.
+    """
 
     def __init__(self, tensors: Sequence[Tensor], kernel: HashKernel | None) -> None:
         narrowest = min(tensor.itemsize for tensor in tensors)
@@ -34,7 +37,7 @@ class Hasher:
 
     def __call__(self) -> Tensor:
         addresses = [words.data_ptr() for words in self.words]
-        if self.kernel is None or 0 in addresses:  # torch refuses memory that has been taken away
+        if self.kernel is None or 0 in addresses:  # torch raises an error for freed storage
             return self.by_torch()
         if addresses != self.addresses:  # `share_memory`, for one, moves a tensor's memory
             self.addresses, self.blocks = addresses, self._blocks()
@@ -57,6 +60,6 @@ class Hasher:
 
 
 def _memory_of(tensor: Tensor) -> Tensor:
-    """From its first value to its last, in one dimension, whatever its strides are."""
+    """A flat view of the memory from the tensor's first value to its last, whatever its strides."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.detach().as_strided([last + 1], [1])

@@ -17,7 +17,7 @@ from ncsn_fast.compiler.operations import Conv, padded
 from ncsn_fast.compiler.plan import Plan
 from ncsn_fast.recording.graph import Node, Weight, WeightReader, current_value, evaluate
 
-# Of the stored feature maps. Each precision falls back on the one after it.
+# The dtype of the stored feature maps in each precision. A precision falls back on the next one.
 DTYPES = {"fp8": torch.float16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -25,10 +25,13 @@ HISTORY = 2  # how many earlier denoised images an update can read
 
 
 class Row(NamedTuple):
-    """One step's numbers. The kernels read them by position, and `ChainState` has the equation."""
+    """The coefficients of one sampling step, as used in `ChainState`'s equation.
+
+    The kernels read them by position.
+    """
 
     label: float  # the score's second argument: a level's index, or sigma
-    draw: float
+    draw: float  # the index of this step's noise in the random stream
     drift: float
     noise: float
     carry: float
@@ -45,12 +48,12 @@ class Row(NamedTuple):
 
 class UpdateKind(NamedTuple):
     masked: bool = False  # whether it imposes known pixels
-    extended: bool = False  # whether it reads all of a row, and not just Langevin's six numbers
+    extended: bool = False  # whether it reads all of a row, and not just the first six numbers
 
 
 @dataclass(frozen=True)
 class ChainState:
-    """All that one update reads. It is device memory, so a captured graph sees changes.
+    """The tensors that one update uses. They are on the device, so a captured graph sees changes.
 
     With z = z[draw], Langevin's update is x += drift * output + noise * z + carry * z[draw - 1].
     The extended update is:
@@ -67,13 +70,13 @@ class ChainState:
     row: Tensor  # float32: a `Row`
     seed: Tensor  # int64 [1]
     indices: Tensor  # int64 [N]: which image of the seed's sequence each chain is
-    known: Tensor | None = None  # like x
+    known: Tensor | None = None  # like x: the pixels to impose, with NaN at the others
     history: Tensor | None = None  # [N, HISTORY, ...], the latest first; for the extended update
     ratios: Tensor | None = None  # float32 [N], where the extended update leaves r
 
     @staticmethod
     def blank(x: Tensor, kind: UpdateKind) -> "ChainState":
-        """A state around x, all else zeros."""
+        """Make a state that holds x, with zeros in its other tensors."""
         return ChainState(
             x=x,
             row=x.new_zeros(len(Row._fields)),
@@ -96,7 +99,11 @@ class Packing(NamedTuple):
 
 
 class Backend(ABC):
-    """It holds copies of what plans derive from the weights. Plans for other shapes share them."""
+    """Packs weights for one device and precision, and turns plans into programs.
+
+    `held` keeps the packed weights and the constants that are computed from the module's weights.
+    Plans for different shapes share them.
+    """
 
     needs_self_test = False  # whether each new program is first compared with the torch back end
     exports_float32 = False  # whether its kernels can write no other type of tensor
@@ -110,7 +117,7 @@ class Backend(ABC):
         self.held: dict[Packing | Node, list[Tensor]] = {}
 
     def load(self, plan: Plan) -> tuple[dict[Conv, Layer], dict[Node, Tensor]]:
-        """The plan's packed weights and its constants. Those not yet held are made."""
+        """Return the plan's packed weights and its constants, computing any not yet held."""
         for key in self._keys(plan):
             if key not in self.held:
                 self.held[key] = self._derive(key)
@@ -118,7 +125,7 @@ class Backend(ABC):
         return layers, {node: self.held[node][0] for node in plan.tensors if node.is_constant}
 
     def reload(self, changed: Collection[Weight]) -> None:
-        """Refill what comes from these weights, in the same memory, which programs point into."""
+        """Recompute whatever derives from these weights, in place, since programs point into it."""
         for key, tensors in self.held.items():
             if not (key.weight if isinstance(key, Packing) else key).weights.isdisjoint(changed):
                 for tensor, new in zip(tensors, self._derive(key), strict=True):
@@ -152,20 +159,23 @@ class Backend(ABC):
         """Raise ValueError if the plan is past one of this back end's limits."""
 
     def program(self, plan: Plan, chunk: int) -> Program:
-        """Its fused stages take at most `chunk` images at a time."""
+        """Build a program whose fused stages take at most `chunk` images at a time."""
         operands = Operands.around(plan, *self.load(plan), self.device, self.exports_float32)
         actions, working_bytes = self.bind(plan, operands, even_parts(plan.images, chunk))
         return make_program(plan, operands, actions, working_bytes, self.dtype != torch.float32)
 
     @abstractmethod
     def pack(self, packing: Packing, weight: Tensor) -> Tensor:
-        """From a float32 weight in torch's layout to this back end's."""
+        """Convert a float32 weight from torch's layout to this back end's."""
 
     @abstractmethod
     def bind(
         self, plan: Plan, operands: Operands, parts: list[slice]
     ) -> tuple[list[list[Action]], int]:
-        """Each fused stage's actions, which take these parts in turn, and the bytes they hold."""
+        """Return each fused stage's actions, and the bytes of working memory that they hold.
+
+        A stage's actions go through `parts`, the chunks of the batch, in turn.
+        """
 
     @abstractmethod
     def chunk_size(self, plan: Plan) -> int:
@@ -174,15 +184,18 @@ class Backend(ABC):
     @staticmethod
     @abstractmethod
     def langevin(state: ChainState, output: Tensor) -> None:
-        """One update of state.x, in place."""
+        """Apply one sampling update to `state.x` in place, given the network's output."""
 
     @classmethod
     def hash_kernel(cls) -> HashKernel | None:
-        """For weights on this back end's kind of device. None leaves their hashing to torch."""
+        """The kernel that hashes weights on this kind of device, or None to use torch."""
         return None
 
     def capture(self, action: Action) -> Action:
-        """The same action, as cheap to repeat as the device allows. It may be run meanwhile."""
+        """Return an equivalent action that is as cheap to repeat as the device allows.
+
+        Capturing may run the action.
+        """
         return action
 
 
@@ -192,7 +205,7 @@ def precisions_from(precision: str) -> list[str]:
 
 
 def even_parts(count: int, most: int) -> list[slice]:
-    """As few parts as may be, in two sizes at most."""
+    """Split `count` items into the fewest slices of at most `most`, in two sizes at most."""
     parts = -(-count // most)
     return [slice(count * k // parts, count * (k + 1) // parts) for k in range(parts)]
 

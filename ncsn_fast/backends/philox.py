@@ -14,7 +14,7 @@ from torch import Tensor
 from ncsn_fast.arguments import whole_number
 
 WORD = 0xFFFFFFFF
-START_DRAW = WORD  # the chain's start; steps count up from 1
+START_DRAW = WORD  # the draw for a chain's first state; its steps use draws 1, 2, ...
 Words = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
@@ -24,13 +24,16 @@ def key_of(seed: int | None) -> Tensor:
 
 
 def settled_seed(seed: int | None) -> int:
-    """With none given, one is drawn from torch's own generator."""
+    """Check the seed and return it. If it is None, draw one from torch's global generator."""
     seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
     return whole_number("seed", seed, limit=2**64)
 
 
 def philox(counter: Words, seed: Tensor) -> Words:
-    """Each 32-bit word lives in an int64, whose products wrap round as a uint64's do."""
+    """Compute Philox4x32-10's four random words for this counter and seed.
+
+    Each 32-bit word is held in an int64, whose products wrap round as a uint64's do.
+    """
     a, b, c, d = counter
     low, high = seed & WORD, (seed >> 32) & WORD
     for _ in range(10):
@@ -42,12 +45,12 @@ def philox(counter: Words, seed: Tensor) -> Words:
 
 
 def uniform(seed: Tensor, indices: Tensor, draw: Tensor | int, size: int) -> Tensor:
-    """[len(indices), size] in [0, 1)."""
+    """Draw uniform values in [0, 1), as [len(indices), size]."""
     return _unit(torch.cat(_words(seed, indices, draw, size), dim=1)[:, :size])
 
 
 def normal(seed: Tensor, indices: Tensor, draw: Tensor | int, size: int) -> Tensor:
-    """[len(indices), size], standard normal."""
+    """Draw standard normal values, as [len(indices), size]."""
     a, b, c, d = _words(seed, indices, draw, size)
     quarters = []
     for radius_bits, angle_bits in ((a, b), (c, d)):
@@ -58,7 +61,7 @@ def normal(seed: Tensor, indices: Tensor, draw: Tensor | int, size: int) -> Tens
 
 
 class ImageNoise(NamedTuple):
-    """Random images of one shape, on the key's device."""
+    """Draws random images of one shape, on the key's device."""
 
     key: Tensor
     shape: tuple[int, ...]

@@ -120,7 +120,7 @@ class TorchBackend(Backend):
             x.mul_(row.keep).add_(ratios**2 * row.drift * output + ratios * row.noise * z)
             x += (images.movedim(1, -1) * state.row[-1 - HISTORY :]).sum(-1)
             history.copy_(images[:, :HISTORY])
-        if not row.carry.is_cpu or row.carry != 0:  # looking would make a GPU wait
+        if not row.carry.is_cpu or row.carry != 0:  # reading it on a GPU would synchronise
             x += row.carry * normal(row.draw - 1)
         if state.known is not None:
             torch.where(state.known.isnan(), x, state.known + row.known_sigma * z, out=x)

@@ -24,7 +24,10 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Operands:
-    """All that fused operations read or write, but their values. It never moves in memory."""
+    """The packed weights and tensors that fused operations use, apart from their feature maps.
+
+    They never move in memory, so kernels may keep their addresses.
+    """
 
     layers: dict[Conv, Layer]
     tensors: dict[Node, Tensor]
@@ -37,6 +40,7 @@ class Operands:
         device: torch.device,
         exports_float32: bool,
     ) -> "Operands":
+        """Allocate the plan's tensors that are not constants, and join them to those given."""
         exported = {op.tensor for op in plan.operations if isinstance(op, Export)}
         maps = {op.tensor for op in plan.operations if isinstance(op, Ingest) and not op.is_image}
         maps = (maps | exported) - {*plan.outputs}
@@ -52,20 +56,20 @@ class Operands:
         return Operands(layers, constants | others)
 
     def bias(self, conv: Conv, part: slice) -> Tensor:
-        """[images, padded outputs], with a stride of 0 if they all have the same."""
+        """The chunk's bias, [images, padded outputs]. Its stride is 0 if all images share it."""
         bias = self.tensors[conv.bias]
         return bias[part] if len(bias) > 1 else bias.expand(part.stop - part.start, -1)
 
 
 @dataclass(frozen=True)
 class Program:
-    """`run` reads the inputs, and overwrites the outputs."""
+    """A plan that is ready to run. `run` reads `inputs` and overwrites `outputs`."""
 
     inputs: list[Tensor]
     outputs: list[Tensor]
     run: Action
     working_bytes: int
-    # PyTorch's operations could hide an overflow of fp16. This sum of all that they get shows it.
+    # The sum of all that fused stages pass to PyTorch, whose operations could hide fp16's overflow.
     handed_on: Tensor | None
     halves: tuple["Program", ...] = ()  # of a plan for gradients: the forward and the backward pass
 
@@ -73,6 +77,10 @@ class Program:
 def make_program(
     plan: Plan, operands: Operands, fused: list[list[Action]], working_bytes: int, is_narrow: bool
 ) -> Program:
+    """Interleave the fused stages' actions with the stages in PyTorch.
+
+    `is_narrow` says that feature maps are stored in less than fp32, and so may overflow.
+    """
     tensors, remaining = operands.tensors, iter(fused)
     working_bytes += sum(tensor.nbytes for node, tensor in tensors.items() if not node.is_constant)
 

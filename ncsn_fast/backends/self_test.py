@@ -47,7 +47,7 @@ class WrongResult(RuntimeError):
 def build_and_test[Tested: Captured](
     make: Callable[[Backend], Tested], backend: Backend, plan: Plan
 ) -> Tested:
-    """What `make` builds on this back end, once it has passed the test."""
+    """Build a program with `make(backend)`, test it, and return it."""
     built = make(backend)
     if not _check_step(built, backend, plan):
         # These weights overflow the precision, so the same kernels are tested on milder ones.
@@ -74,7 +74,10 @@ def image_errors(found: Tensor, expected: Tensor) -> Tensor:
 
 
 def _check_step(built: Captured, backend: Backend, plan: Plan) -> bool:
-    """Raise WrongResult if a replay is wrong. Returns False if an overflow leaves that open."""
+    """Replay the program on random images, and raise WrongResult if it is wrong.
+
+    Returns False if the torch back end overflows or gives all zeros, which leaves no verdict.
+    """
     program, state, device = built.program, built.state, backend.device
     generator = torch.Generator(device).manual_seed(0)
     inputs = [
@@ -125,7 +128,10 @@ def _is_image(x: Tensor) -> bool:
 
 
 def _test_input(node: Node, example: Tensor, plan: Plan, generator: torch.Generator) -> Tensor:
-    """An image gets random values in its range. Labels and sigmas stay as the caller has them."""
+    """Make a test input: random values in its range for an image, and else a copy of the example.
+
+    So labels and sigmas keep the caller's values.
+    """
     if not _is_image(example):
         return example.clone()
     ingests = (op for op in plan.images_ingested.values() if op.tensor is node)
@@ -147,7 +153,7 @@ def _reference(like: Backend, precision: str, plan: Plan) -> Program:
 
 
 def _evaluate(program: Program, run: Action, inputs: list[Tensor], images: int) -> list[Tensor]:
-    """The forward pass's outputs, and then the backward pass's if there is one."""
+    """Run on these inputs, and return the outputs of each pass: forward, then any backward."""
     for target, value in zip(program.inputs, inputs, strict=True):
         target.copy_(value)
     run()
@@ -155,21 +161,27 @@ def _evaluate(program: Program, run: Action, inputs: list[Tensor], images: int) 
 
 
 def _side_by_side(outputs: list[Tensor], images: int) -> Tensor:
-    """With a row for each image if they all have one."""
+    """Flatten and concatenate the outputs, with a row for each image if they are all batched."""
     real = [torch.view_as_real(y) if y.is_complex() else y for y in outputs]
     rows = images if all(y.shape[:1] == (images,) for y in real) else 1
     return torch.cat([y.reshape(rows, -1).float() for y in real], 1)
 
 
 def _worst_error(found: list[Tensor], expected: list[Tensor], plan: Plan) -> float:
-    """Of any image in either pass, less what a kink could explain."""
+    """The largest relative error of any image in either pass.
+
+    A gradient's error is reduced by `KINK_ERROR` if the plan has a ReLU or a max pool.
+    """
     forward, *backward = map(image_errors, found, expected)
     allowance = KINK_ERROR * any(op.has_kink for op in plan.operations if isinstance(op, Conv))
     return torch.cat([forward, *(errors - allowance for errors in backward)]).max().item()
 
 
 def _fill_update(state: ChainState, label: float, drift: float, generator: torch.Generator) -> None:
-    """Give each term of the update a weight of its own, and the noise keys past 32 bits."""
+    """Fill the state with test values, so that each term of the update has a different weight.
+
+    The seed and the indices are random, and use more than 32 bits.
+    """
     # An adapting step multiplies the noise by about `drift`, and the output by its square.
     ratio = 1 if state.ratios is None else drift
     langevin = label, 1234, drift / ratio**2, 0.9 / ratio, 0.6, 0.3

@@ -170,6 +170,7 @@ def load(
 
 
 def circular_convs(architecture: Architecture, padding: str) -> frozenset[str]:
+    """The names of the convolutions that pad circularly under this `padding` option."""
     ends = frozenset({"begin_conv", "end_conv"})
     inner = frozenset(
         name for name in convolutions(skeleton(architecture)) if not name.endswith(".conv")

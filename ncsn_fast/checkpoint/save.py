@@ -51,7 +51,7 @@ def weights_digest(module: nn.Module) -> str:
 
 
 def describe_exactly(module: nn.Module) -> Description[Any]:
-    """Refuses a module that computes anything other than the network that this describes."""
+    """Describe the module, and raise an error if it computes anything but the network described."""
     if isinstance(module, SigmaNetwork):
         ladder = as_ladder(module.sigmas)
         return Description(module.architecture, ladder, module.sampling, module.origins)
@@ -61,7 +61,11 @@ def describe_exactly(module: nn.Module) -> Description[Any]:
 
 
 def describe_module(module: nn.Module, architecture: Architecture) -> Description[Architecture]:
-    """The settings that our model carries, or that an official module's config and ladder tell."""
+    """Describe the module, taking `architecture` on trust.
+
+    Our own model carries its settings. An official module's come from its config and its noise
+    levels.
+    """
     sigmas = getattr(module, "sigmas", None)
     if isinstance(module, ScoreNetwork):
         ladder = None if sigmas is None else as_ladder(sigmas)

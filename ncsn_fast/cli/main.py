@@ -63,7 +63,7 @@ def main() -> None:
 
 
 def _with_flags(message: str) -> str:
-    """The library's messages name Python arguments: `step_size=` becomes `--step-size`."""
+    """Replace Python arguments in a message by their flags: `step_size=` becomes `--step-size`."""
     flags = {
         option.name: "/".join([option.opts[0], *option.secondary_opts])
         for command in cli.commands.values()

@@ -17,7 +17,8 @@ from ncsn_fast.cli.options import (
     take_model,
 )
 
-STAND_IN_SIDE = 128  # which every released network can halve as often as it needs
+# The side for a model with no image size. Every released network can halve it as often as needed.
+STAND_IN_SIDE = 128
 
 
 @click.command()

@@ -30,12 +30,12 @@ LOAD_NAMES = (
 
 
 def sizes(text: str) -> tuple[int, ...]:
-    """3x32x32, or 3,32,32."""
+    """Parse sizes that are written as 3x32x32 or 3,32,32."""
     return tuple(int(size) for size in re.split(r"[x,]", text.lower()))
 
 
 def ladder(text: str) -> list[float]:
-    """TOP:BOTTOM:LEVELS for a geometric series, or every level with commas between."""
+    """Parse noise levels: TOP:BOTTOM:LEVELS for a geometric series, or a list with commas."""
     if ":" not in text:
         return [float(sigma) for sigma in text.split(",")]
     top, bottom, levels = text.split(":")

@@ -1,4 +1,4 @@
-"""`sample` beside the plain module in an eager loop, on the user's own model and machine."""
+"""Times `sample` against the plain module in an eager loop, on the user's model and machine."""
 
 import copy
 import math
@@ -20,7 +20,10 @@ STEPS, STEP_SIZE = 4, 1e-6
 
 
 def race(model: Network, batch_size: int | None, seconds: float, **options: Any) -> str:
-    """A table of times. The steps are at the top level, and cost what any other step does."""
+    """Time a few steps both ways, and return the results as a table.
+
+    The steps are at the top noise level, and cost what any other step does.
+    """
     resolved = resolve_model(model)
     top, step_size = resolved.ladder(None)[0].item(), STEP_SIZE * resolved.space.unit**2
     schedule = Schedule([Step(top, step_size)] * STEPS)

@@ -1,4 +1,4 @@
-"""Picture files to arrays and back."""
+"""Reads picture files into arrays, and writes arrays as pictures."""
 
 import math
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
 
 
 def page_forms(path: Path) -> dict[int, Form]:
-    """By page, without the thumbnails that JPEG and TIFF files may hold."""
+    """The shape and dtype of each page of a file, skipping the thumbnails of JPEG and TIFF."""
     with opened(path) as picture:
         pages = [picture] if picture.format == "MPO" else ImageSequence.Iterator(picture)
         return {
@@ -51,7 +51,7 @@ def page_forms(path: Path) -> dict[int, Form]:
 
 def form_of(picture: Image.Image) -> Form:
     width, height = picture.size
-    # Pillow turns a TIFF by itself, and gives its upright size.
+    # Pillow rotates a TIFF by itself, and gives its upright size.
     if picture.format != "TIFF" and picture.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS:
         width, height = height, width
     if picture.mode in ("P", "PA"):
@@ -72,7 +72,10 @@ def read_pages(path: Path, pages: list[int], form: Form) -> list[np.ndarray]:
 
 
 def pixels_of(picture: Image.Image, form: Form) -> np.ndarray:
-    """[C, H, W]: upright, on white where transparent, and scaled and cropped to the form's size."""
+    """Read a picture as an array [C, H, W] of the form's shape and dtype.
+
+    It is rotated upright, put on white where it is transparent, and scaled and cropped to size.
+    """
     channels, height, width = form.shape
     if channels not in (1, 3):
         raise ValueError(f"pictures have 1 or 3 channels, and {channels} are needed")
@@ -117,17 +120,17 @@ def _tiff_tag(picture: Image.Image, tag: int, default: Any) -> Any:
 
 
 def to_bytes(images: Tensor) -> np.ndarray:
-    """[N, C, H, W] in [0, 1] to uint8 [N, H, W, C]."""
+    """Convert images [N, C, H, W] in [0, 1] to uint8 [N, H, W, C]."""
     return (images.clamp(0, 1) * 255).round().to(torch.uint8).permute(0, 2, 3, 1).cpu().numpy()
 
 
 def to_picture(pixels: np.ndarray) -> Image.Image:
-    """From uint8 [H, W, C]."""
+    """Make a picture from uint8 pixels [H, W, C]."""
     return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
 
 
 def grid(images: Tensor, columns: int | None = None) -> Image.Image:
-    """Images [N, C, H, W] in [0, 1], side by side. Of data that is no picture, channel 0."""
+    """Tile images [N, C, H, W] in [0, 1] into one picture. Unless C is 3, it shows channel 0."""
     pixels = to_bytes(images if images.shape[1] == 3 else images[:, :1])
     count, height, width, channels = pixels.shape
     columns = columns or math.ceil(math.sqrt(count))

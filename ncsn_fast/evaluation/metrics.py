@@ -22,7 +22,8 @@ from ncsn_fast.progress import progress_bar
 
 KERNEL_SUBSET = 1000
 INCEPTION_SPLITS = 10
-LARGEST_FRACTION = 16  # halfway between 1 and 255, on a log scale
+# Larger values are not on the scale of [0, 1]. It is halfway between 1 and 255, on a log scale.
+LARGEST_FRACTION = 16
 
 Statistics = tuple[Tensor, Tensor]
 
@@ -97,7 +98,10 @@ def _read_statistics(reference: Data) -> Statistics | None:
 
 
 def _in_one_range(sides: list[Images]) -> list[Images]:
-    """Unsigned integers keep their own units if the other side has such large values too."""
+    """Put the samples and the reference on one scale, and check that their ranges agree.
+
+    Unsigned integers keep their own units if the other side has such large values too.
+    """
     surveys = [survey(images) for images in sides]
     own = [
         found.stored
@@ -138,11 +142,11 @@ class Scores:
         self.has_real_features = statistics is None
         given: Any = nn.Identity()
         given.num_features = size
-        with warnings.catch_warnings(action="ignore"):  # that features are kept in memory
+        with warnings.catch_warnings(action="ignore"):  # they warn that features stay in memory
             self.frechet = fid.FrechetInceptionDistance(given)
             self.kernel = kid.KernelInceptionDistance(given, subset_size=min(KERNEL_SUBSET, fewest))
             self.inception = inception.InceptionScore(given, splits=INCEPTION_SPLITS)
-        if statistics:  # as the sums of two samples that have this mean and covariance
+        if statistics:  # stored as the sums over two samples with this mean and covariance
             mean, covariance = statistics
             self.frechet.real_features_num_samples += 2
             self.frechet.real_features_sum += 2 * mean
@@ -160,7 +164,7 @@ class Scores:
         )
         scores = {frechet: self.frechet.compute()}
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)  # of the subsets and splits
+            torch.default_generator.manual_seed(0)  # fixes KID's subsets and IS's splits
             if self.has_real_features:
                 scores[kernel], scores[f"{kernel}_std"] = self.kernel.compute()
             if is_inception:

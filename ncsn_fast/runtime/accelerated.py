@@ -31,13 +31,13 @@ from ncsn_fast.runtime.registry import (
 )
 
 HIDES_GRADIENTS = "it has its own way with gradients, such as checkpoints, hooks or `no_grad`"
-# These reach the module even if it does not have them yet.
+# Assignments to these attributes go to the wrapped module, even if it does not have them yet.
 SETTINGS = ("sigmas", "logit_transform", "rescaled", "divide_by_sigma", "config", "sampling")
 SHARED_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 
 
 class _Lookups:
-    """What an `Accelerated` has looked up, and how its last call ran. A copy starts empty."""
+    """An `Accelerated`'s caches, and a record of how its last call ran. A copy starts empty."""
 
     def __init__(self) -> None:
         self.choose = cache(choose)
@@ -107,7 +107,7 @@ class Accelerated(Wrapper):
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        """Takes keys with or without the "module." that DataParallel puts before them."""
+        """Load the weights, with or without the "module." that DataParallel puts before keys."""
         is_ambiguous = "module" in self._modules  # the name of one of its own layers
         own = [key for key in state_dict if key.startswith(prefix) and not is_ambiguous]
         bare = without_prefixes({key.removeprefix(prefix): state_dict.pop(key) for key in own})
@@ -140,7 +140,10 @@ class Accelerated(Wrapper):
         return self._call(args, kwargs, labelled=bool(labelled))
 
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any], labelled: bool) -> Any:
-        """`labelled` arguments are those of NCSN's `score(x, labels)`."""
+        """Run the call on the fused kernels if possible, and else in plain PyTorch.
+
+        `labelled` says that the arguments are those of NCSN's `score(x, labels)`.
+        """
         if _sees_every_operation():
             return self._as_plain_pytorch(args, kwargs)
         call = Call((args[0].float(), args[1]) if labelled else args, kwargs, in_float32=labelled)
@@ -175,7 +178,10 @@ class Accelerated(Wrapper):
         return graph.result_from(WithGradients.apply(differentiable, *copies, *weights))
 
     def _compiled_call(self, call: Call, choice: Choice) -> CompiledCall | None:
-        """None if the module changes too often to be recorded again now."""
+        """Find the recording and plan for this call, or make them.
+
+        Returns None if the module changes too often to be recorded again now.
+        """
         key = (call.signature(), choice) if self.frozen else None
         if (found := self._lookups.frozen.get(key)) and found.recording.serves(call):
             return found
@@ -188,7 +194,7 @@ class Accelerated(Wrapper):
                 )
             found = known.record(self.module, call, False) if known.can_afford(call) else None
         if key and found and found.plan and not is_capturing(call.device):
-            with running_on(choice):  # the promise begins with the first call
+            with running_on(choice):  # a frozen model's weights are packed at its first call
                 (compiled := known.compiled_for(choice)).follow(found.plan)
                 compiled.refresh()
             self._lookups.frozen = dict(
@@ -199,7 +205,7 @@ class Accelerated(Wrapper):
     def _as_plain_pytorch(
         self, args: Sequence[Any], kwargs: dict[str, Any], reason: str = ""
     ) -> Any:
-        """The module's own result or error. A reason is given as a warning."""
+        """Call the wrapped module itself. If that succeeds, warn of `reason` if there is one."""
         module = self.module
         if "_is_replica" in vars(self):  # DataParallel has put copies of the weights here
             module = copy.copy(module)
@@ -267,7 +273,7 @@ def _sees_every_operation() -> bool:
 
 
 def _check_shape(module: nn.Module, args: Sequence[Any]) -> None:
-    """Names a wrong image shape more plainly than the layer that fails on it."""
+    """Raise a clear error for a wrong image shape, in place of that of the layer that failed."""
     architecture = nominal_architecture(module)
     if architecture and args and isinstance(args[0], Tensor):
         architecture.check_shape(args[0].shape[1:])

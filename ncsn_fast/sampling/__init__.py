@@ -1,1 +1,1 @@
-"""Annealed Langevin chains."""
+"""The samplers, and what is built on them: inpainting, restoration and likelihoods."""

@@ -16,7 +16,8 @@ from ncsn_fast.runtime.precision import read
 from ncsn_fast.sampling.schedule import Schedule
 from ncsn_fast.sampling.steppers import Stepper, Steppers
 
-# These networks end in a norm, so a chain that runs away need never reach infinity.
+# A chain has diverged once its state is this many times its expected size. Our networks end in a
+# norm, so a diverging chain may never reach infinity.
 RUNAWAY_FACTOR = 1000
 
 
@@ -66,9 +67,10 @@ class Chain:
         seed: Tensor,
         callback: Callback | None,
     ) -> None:
-        """`levels` and `rows` are the schedule's, for this network.
+        """Prepare to run `schedule`, whose `levels` and `rows` were computed for this network.
 
-        `unit` is the width of the data's range, for a network that is known to end in a norm.
+        `unit` is the width of the data's range, for a network that is known to end in a norm. With
+        None, only a state that is not finite counts as diverged.
         """
         self.steppers, self.schedule, self.seed, self.callback = steppers, schedule, seed, callback
         self.levels, self.rows, self.unit = levels, rows.to(steppers.choice.device), unit
@@ -79,7 +81,10 @@ class Chain:
     def run(
         self, x: Tensor, indices: Tensor, known: Tensor | None, advance: Callable[[int], None]
     ) -> Tensor:
-        """The last state of the chains that start at x. `advance` hears how many steps are done."""
+        """Run the chains from x, and return their last state.
+
+        `advance` is called with the number of steps done so far.
+        """
         choice, callers_grad = self.steppers.choice, torch.is_grad_enabled()
         bound = torch.finfo(torch.float32).max
         if self.unit is not None:
@@ -92,7 +97,10 @@ class Chain:
             return state.x.abs().max() <= bound  # false for NaN
 
         def attempt(before: State, segment: range, precision: str) -> State:
-            """A repeat in a wider precision starts from the same state, and gets the same noise."""
+            """Take the segment's steps in this precision.
+
+            A repeat in a wider precision starts from the same state, and gets the same noise.
+            """
             if precision not in leased:
                 lease = self.steppers.stepper(len(x), kind, precision)
                 leased[precision] = self._ready(leases.enter_context(lease), indices, known)

@@ -1,4 +1,4 @@
-"""Finds images that fit the measurements and stay near some others."""
+"""Finds images that fit the measurements while staying near given images, the anchors."""
 
 from typing import NamedTuple
 
@@ -8,13 +8,14 @@ from torch import Tensor
 from ncsn_fast.sampling.measurement import Measurement
 
 MOST_ITERATIONS = 20
-TOLERANCE = 1e-2  # of the gradient's first size
-PROBE_LENGTH = 1e-2  # rms, in widths of the data's range; a linear function gets a whole width
+TOLERANCE = 1e-2  # stop at this fraction of the gradient's initial norm
+# The rms of the finite difference's step, in widths of the data's range. A linear function gets 1.
+PROBE_LENGTH = 1e-2
 TINY = torch.finfo(torch.float32).tiny
 
 
 class Point(NamedTuple):
-    """A row for each image."""
+    """An iterate of the solver. Each tensor has a row for each image."""
 
     x: Tensor
     misfit: Tensor
@@ -65,7 +66,7 @@ def fit_near(
             tried = point_at(best.x + step * probe)
             helps = is_open & (loss(tried) < loss(best))  # false for NaN
 
-        # Polak and Ribiere's share of the last direction.
+        # Polak and Ribiere's beta, the weight of the last direction.
         share = _dot(tried.gradient, tried.gradient - best.gradient) / _squares(best.gradient)
         direction = (share.clamp(0) * direction - tried.gradient).where(helps, -best.gradient)
         trust = (2 * trust).clamp(max=1).where(helps, trust / 2)

@@ -10,7 +10,7 @@ from ncsn_fast.sampling.official_loop import as_score
 from ncsn_fast.sampling.resolved_model import Model, ResolvedModel, resolve_model
 from ncsn_fast.sampling.schedule import nearest_levels
 
-ON_A_LEVEL = 1e-3  # of the distance between two levels
+ON_A_LEVEL = 1e-3  # a sigma within this fraction of a gap from a level counts as that level
 
 
 def denoiser(
@@ -56,7 +56,7 @@ class Denoiser(nn.Module):
         self.reads_levels = getattr(resolved.architecture, "conditional", True)
         self.ladder = resolved.ladder(None)  # in the units of the network's own input
         ends = self.space.from_data(torch.tensor([0, 1], dtype=torch.float64, device="cpu"))
-        self.stretch = ends.diff().item()  # from the data's units to those
+        self.stretch = ends.diff().item()  # the network's units for each unit of the data
 
     def forward(self, x: Tensor, sigma: Tensor | float) -> Tensor:
         if not isinstance(x, Tensor) or not x.is_floating_point():
@@ -72,7 +72,7 @@ class Denoiser(nn.Module):
         return (x - sigma.view(-1, 1, 1, 1) * noise).to(x.dtype)
 
     def spread_levels(self, count: int) -> list[float]:
-        """`count` of the noise levels in the data's units, from the top, evenly in log(sigma)."""
+        """Pick `count` noise levels, evenly in log(sigma) from the top, in the data's units."""
         logs = self.ladder.double().log().cpu()
         wanted = torch.linspace(logs[0], logs[-1], count, dtype=torch.float64, device="cpu")
         return (logs[nearest_levels(wanted, logs)].exp() / self.stretch).tolist()

@@ -1,4 +1,4 @@
-"""`interpolate`: a path between two samples, by turning one's noise into the other's."""
+"""`interpolate`: a path between two samples, by rotating one's noise into the other's."""
 
 import math
 from collections.abc import Sequence

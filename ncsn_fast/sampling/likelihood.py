@@ -89,7 +89,10 @@ def log_likelihood(
             return noises.uniform(indices, next(draws))
 
         def direction(number: int) -> Tensor:
-            """The mean of v v' over the probes is the identity, or is so in expectation."""
+            """A probe v: random signs, or a scaled axis if there is a probe for each value.
+
+            The mean of v v' over the probes is the identity, or is so in expectation.
+            """
             if probes < size:
                 return (uniform() < 0.5) * 2.0 - 1
             axis = torch.arange(size, device=device).view(shape) == number
@@ -159,7 +162,7 @@ def _sigma_range(resolved: ResolvedModel, given: tuple[float, float] | None) -> 
 
 
 def _checked(images: Tensor | np.ndarray, resolved: ResolvedModel) -> Tensor:
-    """As float32, in the data's units."""
+    """Check the images, and return them as float32 in the data's units."""
     if not isinstance(images, Tensor | np.ndarray):
         raise TypeError(f"images must be a tensor [N, C, H, W], not {type(images).__name__}")
     given = images.detach() if isinstance(images, Tensor) else torch.tensor(images.copy())

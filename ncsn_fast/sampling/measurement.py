@@ -32,7 +32,7 @@ class Measurement:
     ) -> None:
         self.measured, self.forward = measured, _without_noise(forward)
         self.takes_complex, self.bounds = takes_complex, bounds
-        parts = 2 if measured.is_complex() else 1  # which share a complex normal's variance
+        parts = 2 if measured.is_complex() else 1  # real and imaginary share the variance
         self.variances = _noise_of(forward, noise, measured) ** 2 / parts
         first, second = examples
         self._check(first)
@@ -45,12 +45,12 @@ class Measurement:
         try:
             both = self._call(torch.cat(examples))
             self.takes_rounds = _agree(both, torch.cat([at_first, at_second]))
-        except Exception:  # it may hold a mask or a kernel for each of the N
+        except Exception:  # `forward` may hold a mask or a kernel for each of the N images
             self.takes_rounds = False
 
     def misfit(self, guesses: Tensor) -> Tensor:
         """`forward(guesses) - measured`, as real rows."""
-        if self.bounds and not self.is_linear:  # such as a power, which has no value below 0
+        if self.bounds and not self.is_linear:  # a power, say, may be undefined below 0
             guesses = guesses.clamp(*self.bounds)
         parts = [guesses] if self.takes_rounds else guesses.split(len(self.measured))
         results = torch.cat([self._call(part) for part in parts])
@@ -59,7 +59,7 @@ class Measurement:
         return real.reshape(len(guesses), -1).float()
 
     def _call(self, images: Tensor) -> Tensor:
-        """It gets a copy, which it may change."""
+        """Call `forward` on a copy of the images, since it may change its argument."""
         return self.forward(channels_as_complex(images) if self.takes_complex else images.clone())
 
     def _check(self, images: Tensor) -> None:
@@ -121,14 +121,17 @@ def checked_measurements(measured: Any) -> Tensor:
 
 
 def _without_noise(forward: Any) -> Forward:
-    """Calling a deepinv physics object adds its noise, and its method `A` does not."""
+    """Return the noiseless measurement function: a deepinv physics object's `A`, or `forward`.
+
+    Calling the physics object itself would add its noise.
+    """
     if not callable(forward):
         raise TypeError(f"forward must be a function of the images, not {type(forward).__name__}")
     return forward.A if hasattr(forward, "A") and hasattr(forward, "noise_model") else forward  # type: ignore[no-any-return]
 
 
 def _noise_of(forward: Any, noise: float | Tensor | None, measured: Tensor) -> Tensor:
-    """float32 [N]."""
+    """Each measurement's standard deviation, as float32 [N], from `noise` or the physics object."""
     if noise is None:
         model = getattr(forward, "noise_model", None)
         if model is not None and type(model).__name__ not in ("GaussianNoise", "ZeroNoise"):

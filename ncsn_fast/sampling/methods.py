@@ -1,4 +1,4 @@
-"""`make_schedule`: from a model and a method's name and options to its schedule."""
+"""`make_schedule`: builds the schedule for a model, a method and the method's options."""
 
 import math
 from collections.abc import Sequence
@@ -100,7 +100,7 @@ def _langevin_steps_from(
     method: str,
     options: MethodOptions,
 ) -> list[Step]:
-    """From level `first` down."""
+    """The steps of a Langevin method for this model, from noise level `first` down."""
     refuse_options(f"the method {method!r}", snr=options.snr)
     own, architecture, step_size = resolved.sigmas, resolved.architecture, options.step_size
     if isinstance(architecture, Architecture) and own is not None and step_size is None:
@@ -134,7 +134,11 @@ def langevin_steps(
     denoise: bool | None,
     why_unknown: str | None = None,
 ) -> list[Step]:
-    """`steps_per_level` and `step_size` describe the full chain, which other methods shorten."""
+    """The steps of the method "langevin", "fast" or "consistent" over these noise levels.
+
+    `steps_per_level` and `step_size` describe the full chain, which the last two shorten. `is_low`
+    is the result of `starts_low`.
+    """
     steps_per_level = settings.steps_per_level if steps_per_level is None else steps_per_level
     step_size = settings.step_size if step_size is None else step_size
     ending = [denoising(sigmas)] if (settings.denoise if denoise is None else denoise) else []
@@ -173,6 +177,7 @@ def _sigma_steps(
     method: str,
     options: MethodOptions,
 ) -> list[Step]:
+    """The steps of one of the `SIGMA_METHODS`, for a network that takes sigma itself."""
     given = {name: value for name, value in options._asdict().items() if value is not None}
     evaluations = given.pop("evaluations", None)
     others = {name: value for name, value in given.items() if name not in SIGMA_METHODS[method]}
@@ -204,14 +209,21 @@ def _sigma_steps(
 
 
 def _clip(settings: SamplingSettings) -> tuple[float, float] | None:
-    """`settings.clip` is in DDPM's units, in which the data lies in [-1, 1]."""
+    """The range that denoised images are clamped to, in the data's units, or None.
+
+    `settings.clip` is in DDPM's units, in which the data lies in [-1, 1].
+    """
     low, high = settings.data_range or (0, 1)
     middle, reach = (low + high) / 2, (settings.clip or 0) * (high - low) / 2
     return (middle - reach, middle + reach) if reach else None
 
 
 def prior(settings: SamplingSettings, top: float) -> Start:
-    """DDPM's state starts as a standard normal, and score_sde's as noise alone."""
+    """The normal distribution of the chain's first state, at the highest noise level `top`.
+
+    In each one's own units, DDPM's state starts as a standard normal, and score_sde's as noise
+    alone.
+    """
     low, high = settings.data_range or (0, 1)
     if settings.variance:
         return Start((low + high) / 2, math.hypot(top, (high - low) / 2))
@@ -219,7 +231,7 @@ def prior(settings: SamplingSettings, top: float) -> Start:
 
 
 def _thinned(sigmas: list[float], evaluations: int | None, a_level: int) -> list[float]:
-    """As many of the levels as the budget pays for, evenly spread."""
+    """Pick evenly spaced noise levels, as many as `evaluations` pays for at `a_level` each."""
     if evaluations is None:
         return sigmas
     count = whole_number("evaluations", evaluations, 2 * a_level, a_level * len(sigmas) + 1)

@@ -1,4 +1,4 @@
-"""A module as a chain's score: its plans, and what its output has still to be divided by."""
+"""Uses a module as a chain's score: finds its plans, and what its output must be divided by."""
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,9 @@ from ncsn_fast.runtime.registry import CompiledCall, known_module
 
 
 class ModuleScore:
-    """`architecture` is the one that the module is named after, if there is one.
+    """Records a module as a score function, and provides its plan for each batch size.
 
+    `architecture` is the one that `nominal_architecture` guesses for the module, if there is one.
     `shape` is that of the first batch to record, (N, C, H, W).
     """
 
@@ -31,8 +32,8 @@ class ModuleScore:
             self._outputs([module.sigmas[0].item() if isinstance(module, SigmaNetwork) else 0])
             found = self._compiled_call(shape[0])
         self.refusal, self.first_plan = found.recording.refusal, None
-        self.ends_in_division = False  # by sigma, which the plans leave to the chain
-        self.reads_labels = True  # before any such division
+        self.ends_in_division = False  # whether the plans leave a last `/ sigma` to the chain
+        self.reads_labels = True  # whether it uses the labels before any such division
         if read := found.as_score(module):
             score, self.first_plan = read
             self.ends_in_division = score.divides and self.first_plan is not None
@@ -75,7 +76,7 @@ class ModuleScore:
 
     @torch.no_grad()
     def _outputs(self, labels: list[float]) -> list[Tensor]:
-        """The module's own, on one image."""
+        """Run the module in plain PyTorch on one fixed image, once for each label."""
         like = next(self.module.parameters(), torch.empty(0, device=self.device))
         x = torch.linspace(0, 1, torch.Size(self.shape).numel()).view(1, *self.shape).to(like)
         outputs = []

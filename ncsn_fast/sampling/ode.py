@@ -37,14 +37,20 @@ def solver_steps(top: float, bottom: float, count: int, unit: float) -> list[Ste
 
 
 def _spaced(top: float, bottom: float, count: int) -> np.ndarray:
-    """Densest where the picture forms: at even quantiles of a Cauchy law of log(sigma)."""
+    """Space `count` sigmas at even quantiles of a Cauchy distribution of log(sigma).
+
+    They are densest where the picture forms.
+    """
     first, last = np.arctan(np.log(np.array([top, bottom]) / DENSEST_SIGMA) / LOG_SIGMA_SPREAD)
     angles = np.linspace(first, last, count)
     return DENSEST_SIGMA * np.exp(LOG_SIGMA_SPREAD * np.tan(angles))
 
 
 def _weights(nodes: np.ndarray, start: float, end: float) -> np.ndarray:
-    """Of D at each node, in the step from `start` to `end` along the polynomial through them."""
+    """The weight of D at each of the sigmas `nodes`, in the step from `start` to `end`.
+
+    The step integrates the polynomial through those values of D.
+    """
 
     def powers(sigmas: np.ndarray) -> np.ndarray:
         places = np.arcsinh(sigmas / SMOOTH_BELOW) - np.arcsinh(start / SMOOTH_BELOW)

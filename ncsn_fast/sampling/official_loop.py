@@ -68,7 +68,10 @@ def anneal_Langevin_dynamics(
 
 
 def as_score(network: Accelerated, x: Tensor, ladder: list[float]) -> Score:
-    """The network as a score. A fork that leaves the division by sigma to its sampler gets it."""
+    """Return the network as a score function.
+
+    If it is a fork that leaves the division by sigma to its sampler, that division is added.
+    """
     architecture = nominal_architecture(network.module)
     if architecture is None or architecture.conditional or len(ladder) == 1:
         return network

@@ -28,7 +28,7 @@ def predictor_corrector(
 ) -> list[Step]:
     """At each level, Langevin corrections and then a reverse-diffusion step (arXiv:2011.13456).
 
-    A continuous network is told the sigma of a time that ends at LAST_TIME, and not at 0.
+    A continuous network is given the sigmas of times that run from 1 to LAST_TIME, and not to 0.
     """
     steps = []
     for level, (sigma, following) in enumerate(zip(sigmas, [*sigmas[1:], 0], strict=True)):

@@ -1,4 +1,4 @@
-"""Whatever `sample` is given as a model, and what that tells about how to sample it."""
+"""Turns whatever `sample` is given as a model into a score and its sampling settings."""
 
 import math
 from collections.abc import Sequence
@@ -43,6 +43,7 @@ class ResolvedModel:
 
     @property
     def sees_sigma(self) -> bool:
+        """Whether the network takes sigma itself, and not the index of a noise level."""
         return isinstance(self.score, SigmaNetwork)
 
     @property
@@ -73,7 +74,11 @@ class ResolvedModel:
     def device_for(
         self, given: torch.device | str | None, backend: BackendName | None, sigmas: Ladder | None
     ) -> torch.device:
-        """A plain function runs where its sigmas are, and a network on the best device present."""
+        """Choose the device: the one given, or else the one that the model is tied to.
+
+        Failing both, a known architecture runs on the best device present, and any other score
+        where its sigmas are.
+        """
         device, sigmas = given or self.device, self.sigmas if sigmas is None else sigmas
         if device is None and self.architecture is None:
             device = sigmas.device if isinstance(sigmas, Tensor) else "cpu"
@@ -82,7 +87,10 @@ class ResolvedModel:
     def accelerated(
         self, precision: Precision | None, backend: BackendName | None, frozen: bool
     ) -> Score:
-        """A function, or a module with no convolution, is returned as it is."""
+        """Return the score through `accelerate`.
+
+        A function, or a module with no convolution, is returned as it is.
+        """
         if not isinstance(module := self.score, nn.Module) or not convolutions(module):
             return module
         precision, backend = precision or self.precision, backend or self.backend

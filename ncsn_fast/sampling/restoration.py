@@ -22,7 +22,7 @@ from ncsn_fast.sampling.measurement import Forward, Measurement, checked_measure
 from ncsn_fast.sampling.resolved_model import Model, batch_limit, resolve_model
 from ncsn_fast.sampling.sampler import check_fits_memory
 
-HIDDEN_BY_NOISE = 0.01  # times sigma: the next level's noise makes a smaller move pointless
+HIDDEN_BY_NOISE = 0.01  # a fit stops at moves under this many sigmas, which the next noise hides
 
 
 def restore(
@@ -114,9 +114,10 @@ def restore(
 
 @dataclass(frozen=True)
 class RestoringChain:
-    """At each level it adds fresh noise to its estimate, denoises, and fits the measurements.
+    """The chain that `restore` runs.
 
-    The fit weighs the measurements by 1 / noise^2 and the denoised image by 1 / sigma^2.
+    At each level it adds fresh noise to its estimate, denoises, and fits the measurements. The fit
+    weighs the measurements by 1 / noise^2 and the denoised image by 1 / sigma^2.
     """
 
     measurement: Measurement
@@ -126,7 +127,10 @@ class RestoringChain:
     noises: philox.ImageNoise
 
     def run(self, indices: Tensor, on_progress: Callable[[float], None]) -> Tensor:
-        """The reconstructions with these numbers, which are whole rounds of the measurements."""
+        """Draw the reconstructions with these indices.
+
+        The indices come in whole rounds, each of which has one for every measurement.
+        """
         estimate = torch.tensor(sum(self.data_range) / 2)
         for step, sigma in enumerate(self.sigmas, 1):
             x = estimate + sigma * self.noises.normal(indices, 1 + step)
@@ -140,7 +144,7 @@ class RestoringChain:
         return self._bounded(estimate)
 
     def _guided(self, x: Tensor, sigma: float) -> Tensor:
-        """Takes the fit's move back through the denoiser.
+        """Denoise x, and add the fit's move after backpropagating it through the denoiser.
 
         A non-linear fit has many local minima. The denoiser's Jacobian keeps only that part of the
         move which leads to other likely images.

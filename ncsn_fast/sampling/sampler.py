@@ -191,7 +191,7 @@ class Sampler:
             self.choice = self.steppers.choice = choose(weight.device, None, None)
 
     def changed(self, schedule: Schedule, callback: Callback | None) -> "Sampler":
-        """Another sampler, with this callback and a schedule of the same sigmas."""
+        """Copy the sampler, with another callback and schedule. The sigmas must be the same."""
         other = copy.copy(self)
         other.schedule, other.callback = schedule, callback
         return other
@@ -202,7 +202,7 @@ class Sampler:
 
     @property
     def result_like(self) -> Tensor:
-        """No images, of the type and shape that `chunks` yields."""
+        """An empty batch with the dtype and image shape that `chunks` yields."""
         return self._as_result(torch.empty(0, *self.shape, dtype=torch.float32, device="cpu"))
 
     def collect(self, indices: Sequence[int], **options: Any) -> Tensor:
@@ -221,7 +221,7 @@ class Sampler:
         known: Known | None = None,
         progress: bool | None = None,
     ) -> Iterator[tuple[slice, Tensor]]:
-        """Finished images on the CPU, each chunk with its place in `indices`.
+        """Draw these images, and yield each chunk's slice of `indices` with its images on the CPU.
 
         `known` gives the pixels to impose on the images with these indices, NaN where free.
         """
@@ -274,7 +274,7 @@ class Sampler:
         return philox.ImageNoise(self.key.to(self.choice.device), self.shape)
 
     def uniform(self, indices: Tensor) -> Tensor:
-        """These images' random starts in the data's range, on the sampler's device."""
+        """Draw these images' first states, uniform in the data's range, on the sampler's device."""
         return self.space.fractions_to_data(self.noises.uniform(indices, philox.START_DRAW))
 
     def _as_result(self, images: Tensor) -> Tensor:

@@ -47,6 +47,7 @@ class Step(NamedTuple):
 
     @property
     def is_langevins(self) -> bool:
+        """Whether it is a plain Langevin step, which does not need the extended update."""
         return self.keep == 1 and not self.denoised and not self.adapts
 
 
@@ -107,7 +108,7 @@ class Schedule:
             yield range(numbers[0], numbers[-1] + 1)
 
     def levels(self, ladder: Tensor, must_match: bool) -> Tensor:
-        """Each step's index in the ladder: that of the nearest sigma."""
+        """Each step's index among the noise levels, which is that of the nearest sigma."""
         sigmas, logs = self._column("sigma").log(), ladder.double().log()
         nearest = nearest_levels(sigmas, logs)
         own = nearest.new_tensor([step.level or 0 for step in self.steps]).clamp(0, len(logs) - 1)
@@ -121,9 +122,10 @@ class Schedule:
         return levels
 
     def rows(self, labels: Tensor | None, divisors: Tensor | float) -> Tensor:
-        """float32 [steps, a `Row`], for a network whose output over `divisors` is the score.
+        """Build the update's table, float32 [steps, the fields of `Row`].
 
-        Its second argument is each step's label, or with no labels its sigma.
+        The score is the network's output divided by `divisors`. The network's second argument is
+        each step's label, or its sigma if `labels` is None.
         """
         names = "sigma", "step_size", "noise", "carry", "keep", "adapts"
         sigma, step_size, noise, carry, keep, adapts = map(self._column, names)
@@ -148,7 +150,7 @@ class Schedule:
 
 
 def nearest_levels(log_sigmas: Tensor, log_ladder: Tensor) -> Tensor:
-    """For each log(sigma), the index of the nearest noise level. The ladder descends."""
+    """For each log(sigma), the index of the nearest noise level. The levels must descend."""
     return torch.bucketize(-log_sigmas, -(log_ladder[1:] + log_ladder[:-1]) / 2)
 
 

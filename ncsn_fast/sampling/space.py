@@ -1,4 +1,4 @@
-"""Between the data's own values and those of the chain's state."""
+"""Converts between the data's own values and those of the chain's state."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ LOGIT_MARGIN = 1e-6
 
 @dataclass(frozen=True)
 class ChainSpace:
-    """The state is in the data's own units, unless the network has an input transform."""
+    """The units of a chain's state: the data's own, unless the network has an input transform."""
 
     input_transform: str | None = None
     data_range: tuple[float, float] | None = None
@@ -22,7 +22,7 @@ class ChainSpace:
         return high - low
 
     def data_to_fractions(self, x: Tensor) -> Tensor:
-        """Of the data's range, so that it becomes [0, 1]."""
+        """Map the data's range to [0, 1]."""
         low, high = self.data_range or (0, 1)
         return (x - low) / (high - low)
 

@@ -27,10 +27,10 @@ FUNCTION_CHUNK_ELEMENTS = 2**18
 
 @dataclass
 class Stepper:
-    """`replay` advances `state.x` by the step that `state.row` describes."""
+    """A batch's state with its step. `replay` advances `state.x` as `state.row` describes."""
 
     state: ChainState
-    output: Tensor  # the network's, in the last step
+    output: Tensor  # the network's output in the last step
     replay: Action
 
 
@@ -45,7 +45,7 @@ class Steppers(ABC):
     def stepper(
         self, batch: int, kind: UpdateKind, precision: str
     ) -> AbstractContextManager[Stepper]:
-        """One that no other chain is using."""
+        """Lend a stepper that no other chain is using."""
 
     def new_policy(self) -> PrecisionPolicy:
         return PrecisionPolicy("fp32")
@@ -58,10 +58,10 @@ class Steppers(ABC):
 
 
 class FusedSteppers(Steppers):
-    """A compiled module, with the network and the update in one program."""
+    """Steppers for a compiled module, with the network and the update in one program."""
 
     def __init__(self, score: ModuleScore, plan: Plan, choice: Choice, label: float) -> None:
-        """`label` is any that the network takes, for the run that precedes a capture."""
+        """Pack the weights. `label` is any valid label, for the run that precedes a capture."""
         self.score, self.origin, self.label = score, origin_of(plan), label
         self.compiled = compiled = known_module(score.module).compiled_for(choice)
         with running_on(choice):
@@ -93,7 +93,7 @@ class FusedSteppers(Steppers):
 
 
 class FunctionSteppers(Steppers):
-    """Any `score(x, labels)`, called as it is. Only the update is fused."""
+    """Steppers for any `score(x, labels)`, which is called as it is. Only the update is fused."""
 
     def __init__(self, score: Score, choice: Choice, shape: tuple[int, ...]) -> None:
         self.score, self.choice, self.shape = score, choice, shape

@@ -1,4 +1,4 @@
-"""What decides a run's weights, and the published recipes."""
+"""The settings that decide a training run's weights, and their published presets."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Any, get_args
@@ -39,7 +39,7 @@ SETTINGS = frozenset(field.name for field in fields(Recipe))
 
 
 def make_recipe(preset: str | None, given: dict[str, Any]) -> Recipe:
-    """The preset or the defaults, with the given settings checked and put in their place."""
+    """Check the given settings, and apply them over the preset or the defaults."""
     given = {name: value for name, value in given.items() if value is not None}
     for name, value in given.items():
         if name in CHOICES and value not in CHOICES[name]:

@@ -150,7 +150,7 @@ def train(
     guide = load_run() if (folder / RUN_MODEL).exists() else init
     images = _open(data, recipe, guide, layout)
     found = survey(images)
-    # A module of the user's is built anew, with other random weights, each time that they resume.
+    # A user's own module is known by its class, since each resumption gives it new random weights.
     origin = None if init is None else type(init).__name__ if own is init else weights_digest(init)
     given = [name for name, value in settings.items() if value is not None]
     run = Run(folder, recipe, found.digest, origin, given, retune)
@@ -184,7 +184,7 @@ def train(
 
 
 def _own_module(init: nn.Module | None) -> nn.Module | None:
-    """The part of `init` that no file can describe."""
+    """The user's own module in `init`, which no checkpoint can describe, if there is one."""
     if isinstance(init, OwnNetwork):
         return init.network
     return None if isinstance(init, SigmaNetwork) or looks_like_ncsn(init) else init
@@ -232,6 +232,7 @@ def _process_group(place: Place) -> Iterator[None]:
 
 @contextmanager
 def _sole_owner(run: Run) -> Iterator[None]:
+    """Lock the run's folder against other training processes, and delete unfinished files."""
     folder = run.folder
     folder.mkdir(parents=True, exist_ok=True)
     try:

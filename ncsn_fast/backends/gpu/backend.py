@@ -59,7 +59,10 @@ class TritonBackend(Backend):
         return stages, buffers.bytes
 
     def chunk_size(self, plan: Plan) -> int:
-        """Whole waves of images, where there are enough."""
+        """As many images as the budget allows, rounded down to whole waves if there are enough.
+
+        A wave is one image for each multiprocessor.
+        """
         wave = self.card.multiprocessors
         elements = min(
             wave * CHUNK_ELEMENTS_A_MULTIPROCESSOR, self.card.memory_bytes * MEMORY_SHARE / 2
@@ -76,7 +79,10 @@ class TritonBackend(Backend):
         return hash_blocks
 
     def capture(self, action: Action) -> Action:
-        """An operation in PyTorch may wait for the device, which a graph cannot hold."""
+        """Capture the action as a CUDA graph, or warn and return it unchanged if that fails.
+
+        It fails if an operation in PyTorch waits for the device, which a graph cannot record.
+        """
         try:
             return Graph(action, self.device) if self.device.type == "cuda" else action
         except CaptureInvalidated as error:

@@ -1,4 +1,4 @@
-"""From a plan's fused stages to lists of launches over device buffers."""
+"""Turns a plan's fused stages into lists of kernel launches over device buffers."""
 
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -58,10 +58,11 @@ class Buffers:
 
 
 class Binding:
-    """One chunk of the batch.
+    """Assigns device buffers to a plan's operations for one chunk, and builds their launches.
 
     A Triton convolution cannot apply its own prologue without repeating it for every tap. So
     prologues go to two scratch maps in turn, written by the preceding convolution where possible.
+    `prepared` maps each convolution that reads a scratch map to that map.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class Binding:
             else buffers.shared[buffer][:images]
             for value, buffer in plan.buffers.items()
         }
+        # The labels for a norm that has none: every image reads row 0 of its table.
         self.first_rows = torch.zeros(images, dtype=torch.int64, device=buffers.device)
         self.readers = Counter(value for op in plan.operations for value in op.reads)
         # A kernel is compiled for one activation, so layers that have none share the commonest.
@@ -90,7 +92,7 @@ class Binding:
         for conv in filter(self._needs_scratch, plan.convs):
             shape = torch.Size([images, *conv.source[2:], padded(conv.source.channels)])
             flat = next(scratch)
-            if conv not in on_cuda_kernel:  # which rounds to fp8 for itself
+            if conv not in on_cuda_kernel:  # the CUDA kernel rounds to fp8 by itself
                 flat = flat.view(operands.layers[conv].weight.dtype)
             self.prepared[conv] = flat[: shape.numel()].view(shape)
         self.next_readers = self._next_readers()
@@ -117,7 +119,7 @@ class Binding:
         return conv.has_prologue or (len(conv.sources) > 1 and (conv.kernel > 1 or conv.halve))
 
     def _next_readers(self) -> dict[Conv, Conv]:
-        """For a convolution, the next layer with a prologue, if it can run that on its target."""
+        """Map each convolution to the next layer with a prologue, if it can run that prologue."""
         found = {}
         for stage in self.plan.fused_stages:
             writers: dict[Value, Conv] = {}
@@ -133,7 +135,7 @@ class Binding:
         return found
 
     def launches(self, card: Card, choose: Chooser) -> list[list[Action]]:
-        """For each fused stage."""
+        """The launches of each fused stage. `choose` picks each convolution's candidate."""
         return [
             [launch for op in stage for launch in self._launches(op, card, choose)]
             for stage in self.plan.fused_stages
@@ -219,7 +221,7 @@ class Binding:
         return Norm(tensors[table], labels, conv.source.channels, groups, epsilon)
 
     def _affine_launches(self, conv: Conv) -> list[Action]:
-        """Works out a norm that its reader cannot work out for itself."""
+        """The launch that computes a norm's scales and shifts, if they are needed as a table."""
         norm, table = self.norm_of(conv), self.affines.get(conv)
         if norm is None or table is None:
             return []
@@ -229,7 +231,7 @@ class Binding:
         return [partial(group_affine, norm, statistics, table)]
 
     def _prologue_launches(self, conv: Conv, target: Tensor) -> list[Action]:
-        """One for each source, which it writes to its own channels of the target."""
+        """Run the prologue in one launch for each source, which writes its part of the channels."""
         launches: list[Action] = []
         start = 0
         for value in conv.sources:

@@ -1,4 +1,4 @@
-"""A convolution among its tensors, and the kernels' layout for them."""
+"""A convolution bound to its tensors, and the layout of its weight for the GPU kernels."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class NextPrologue:
 
     norm: Norm | None
     activates: bool
-    prepared: Tensor
+    prepared: Tensor  # receives the result, which is the next layer's input
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class BoundConv:
 
     @property
     def suits_tma(self) -> bool:
-        """Only where its tiles go straight to the tensor cores.
+        """Whether the layer may load by TMA, which needs tiles that go straight to tensor cores.
 
-        In fp32 and in narrow layers they pass through registers, as in triton#9433's race.
+        In fp32 and in narrow layers the tiles pass through registers, as in triton#9433's race.
         """
         convolution = self.convolution
         direct = convolution.source.dtype != torch.float32 and len(convolution.weight) > 32
@@ -56,7 +56,11 @@ class BoundConv:
 
 
 def pack_weight(weight: Tensor, dtype: torch.dtype, halve: bool, reads_image: bool) -> Tensor:
-    """As [outputs, kernel, kernel, inputs]. An image's channels come twice: see `ingest`."""
+    """Lay a weight out as [outputs, kernel, kernel, inputs], with the channels padded.
+
+    The weights on an image appear twice, since `ingest` splits it into a rounded part and a
+    remainder.
+    """
     if halve:  # a k x k convolution and a 2x2 mean are one (k + 1) x (k + 1) of stride 2
         weight = F.avg_pool2d(F.pad(weight, [1] * 4), 2, stride=1)
     if reads_image:

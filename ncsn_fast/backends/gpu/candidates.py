@@ -20,12 +20,15 @@ class Card(NamedTuple):
     name: str
     capability: int  # 90 is Hopper
     multiprocessors: int
-    shared_bytes: int  # a block
+    shared_bytes: int  # the most shared memory for one thread block
     memory_bytes: int
 
     @property
     def has_tma(self) -> bool:
-        """Consumer Blackwell has the unit too, but no tensor cores that read shared memory."""
+        """Whether to use TMA loads, which is so on Hopper and data-centre Blackwell.
+
+        Consumer Blackwell has the unit too, but no tensor cores that read shared memory.
+        """
         return 90 <= self.capability < 120
 
     @staticmethod
@@ -54,7 +57,7 @@ class Candidate(NamedTuple):
         return f"{self.design} {self.channels}x{self.pixels}{loads}"
 
     def tile_for(self, target: Tensor) -> Tile:
-        """Cut down to the size of a map [N, H, W, C]."""
+        """This candidate's tile, shrunk to fit a map [N, H, W, C]."""
         height, width, channels = map(triton.next_power_of_2, target.shape[1:])
         columns, channels = min(width, TILE_COLUMNS), min(channels, self.channels)
         rows = max(min(height, self.pixels // columns), SMALLEST_DOT // columns)
@@ -63,14 +66,14 @@ class Candidate(NamedTuple):
         )
 
     def tile(self, bound: BoundConv, card: Card) -> Tile:
-        """With as many stages as fit the card's shared memory."""
+        """The tile for this layer, with as many pipeline stages as fit the card's shared memory."""
         tile, source = self.tile_for(bound.epilogue.target), bound.convolution.source
         stage = (
             (tile.channels + tile.rows * tile.columns)
             * bound.convolution.step_inputs
             * source.itemsize
         )
-        # tf32x3 also keeps split copies of its operands there.
+        # tf32x3 also keeps split copies of its operands in shared memory.
         spare = 1024 + (2 * stage if source.itemsize == 4 else 0)
         buffers = (card.shared_bytes - spare) // stage
         if self.design == "tiles" and card.shared_bytes > 6 * stage + 4096 > 2**17:
@@ -90,13 +93,17 @@ CUDNN = Candidate("cudnn", 64, 128, 8)
 
 
 def candidates_for(bound: BoundConv, card: Card) -> list[Candidate]:
-    """The likeliest first. Each costs a compilation, so those that cannot win are left out."""
+    """List the candidates to try for a layer, with the likeliest winner first.
+
+    Each costs a compilation, so those that cannot win are left out.
+    """
     if bound.own_prologue:
         return _cuda_candidates(bound, card)
     target, next_prologue = bound.epilogue.target, bound.next_prologue
     in_fp32 = bound.convolution.source.dtype == torch.float32
 
     def fill(candidate: Candidate) -> float:
+        """The number of programs for each multiprocessor."""
         return candidate.tile(bound, card).programs(target) / card.multiprocessors
 
     is_wide = card.capability == 90 and target.shape[3] % WIDE.channels == 0

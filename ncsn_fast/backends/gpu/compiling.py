@@ -33,14 +33,17 @@ class _Collector(triton.AsyncCompileMode):
 
 
 def needed_compilations(launches: list[Action]) -> list[Compilation]:
-    """One for each distinct kernel that this process has not loaded yet."""
+    """List a compilation for each distinct kernel that is launched and not yet loaded."""
     with _Collector() as collector, compiling_only() as cuda_compilations:
         run_all(launches)
     return [*cuda_compilations.values(), *collector.compilations.values()]
 
 
 def compile_in_parallel(compilations: list[Compilation]) -> None:
-    """A kernel that fails here is compiled again at its launch, which raises the error."""
+    """Run the compilations on a pool of threads, and ignore their errors.
+
+    A kernel that fails here is compiled again at its launch, which raises the error.
+    """
     with ExitStack() as cleanup:
         # Triton saves and restores the warning filters, which leaves them changed if threads do it.
         cleanup.enter_context(warnings.catch_warnings())

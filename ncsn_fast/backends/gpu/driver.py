@@ -9,7 +9,7 @@ import torch
 
 OUT_OF_MEMORY, CAPTURE_INVALIDATED = 2, 901
 NON_BLOCKING = 1  # a stream that the default stream does not wait for
-RELAXED = 2  # a capture that forbids no call which leaves its stream alone, in any thread
+RELAXED = 2  # a capture mode that allows any call, in any thread, that leaves its stream alone
 
 
 class CaptureInvalidated(RuntimeError):
@@ -32,7 +32,7 @@ def begin_capture(stream: int) -> None:
 
 
 def end_capture(stream: int) -> c_void_p:
-    """The graph, ready to launch."""
+    """End the capture, and return the graph, ready to launch."""
     recorded, executable = c_void_p(), c_void_p()
     _call("cuStreamEndCapture", c_void_p(stream), pointer(recorded))
     try:
@@ -47,7 +47,7 @@ def launch_graph(executable: c_void_p, stream: int) -> None:
 
 
 def destroy_graph(executable: c_void_p) -> None:
-    """The driver lets a running graph finish first. An error here would help no one."""
+    """Destroy the graph, ignoring errors. The driver lets a running graph finish first."""
     library().cuGraphExecDestroy(executable)
 
 

@@ -39,7 +39,10 @@ class Lane:
         self.pool = torch.cuda.graph_pool_handle()
 
     def reserve_workspaces(self) -> None:
-        """A product with a bias goes to cuBLASLt, and one without to cuBLAS."""
+        """Make cuBLAS and cuBLASLt allocate their workspaces from this lane's pool.
+
+        A product with a bias goes to cuBLASLt, and one without to cuBLAS.
+        """
         matrix = torch.zeros(16, 16, dtype=torch.float32, device=self.stream.device)
         with _allocating_from(self.pool, self.stream.device):
             torch.addmm(matrix[0], matrix @ matrix, matrix)
@@ -102,7 +105,10 @@ class Graph:
 
 
 def time_launches(launches: list[Action], device: torch.device) -> float:
-    """Seconds inside a graph, as they will run: a launch from Python outlasts a small layer."""
+    """The seconds that the launches take inside a CUDA graph, which is how they will run.
+
+    Timing them from Python would mislead, as a launch there takes longer than a small layer.
+    """
     graph = Graph(partial(run_all, launches * TIMED_COPIES), device)
     events = [torch.cuda.Event(enable_timing=True) for _ in range(TIMED_REPLAYS + 1)]
     for event in events:

@@ -1,4 +1,4 @@
-"""The launches that run a layer by one candidate, up to the next layer's input."""
+"""The launches that run one layer with a given candidate, and prepare the next layer's input."""
 
 from dataclasses import replace
 from functools import partial
@@ -63,20 +63,20 @@ def with_merge(
 
 
 def sum_launches(source: Tensor, epilogue: Epilogue, tile: Tile, gathers: bool) -> Launches:
-    """An epilogue with no convolution before it. `gathers` asks for the statistics."""
+    """The launches of an epilogue with no convolution before it. `gathers` asks for statistics."""
     statistics = new_statistics(source, tile.count(source)) if gathers else None
     launch = partial(finish, source, replace(epilogue, statistics=statistics), tile)
     return with_merge(launch, statistics, source)
 
 
 def attend(sources: list[Tensor], target: Tensor, heads: int, scale: float) -> None:
-    """torch's attention, on the maps as they lie. Padding channels are zeros, and stay so."""
+    """Run torch's attention directly on the maps [N, H, W, C]. Padding channels stay zero."""
     queries, keys, values = (x.permute(0, 3, 1, 2) for x in sources)
     target.permute(0, 3, 1, 2).copy_(attention(queries, keys, values, heads, scale))
 
 
 def _cuda_launches(bound: BoundConv, candidate: Candidate) -> Launches:
-    from ncsn_kernels.fused_conv import fused_conv  # it needs what only CUDA builds of torch bring
+    from ncsn_kernels.fused_conv import fused_conv  # its imports come only with torch for CUDA
 
     layer, target = bound.fused, bound.epilogue.target
     form = layer.form(candidate.channels, candidate.pixels)

@@ -25,7 +25,10 @@ STATISTICS_TILES = 3
 
 
 class Trial:
-    """It has tensors of its own, so a faulty candidate cannot harm a program's."""
+    """A copy of one layer with random tensors, on which candidates are checked and timed.
+
+    The tensors are its own, so a faulty candidate cannot harm a program's.
+    """
 
     def __init__(self, like: BoundConv, card: Card) -> None:
         self.card, conv, source = card, like.conv, like.convolution.source
@@ -57,7 +60,10 @@ class Trial:
         )
 
     def _fill_sources(self) -> Tensor:
-        """Give the layer random sources. Returns the checked images as the products get them."""
+        """Give the layer random sources, and return the checked images as its products see them.
+
+        That is after the prologue, for a layer that applies its own.
+        """
         conv, convolution, own = self.bound.conv, self.bound.convolution, self.bound.own_prologue
         maps = {"source": conv.source.channels}
         if convolution.appended is not None:
@@ -104,6 +110,7 @@ class Trial:
         return pad_to(values, like.shape[3]).to(like.dtype)
 
     def _planes(self, feature_map: Tensor, channels: int) -> Tensor:
+        """The images that are checked, as float32 [images, channels, H, W]."""
         images = torch.stack([feature_map[image].float() for image in self.checked])
         return images[..., :channels].permute(0, 3, 1, 2)
 
@@ -124,7 +131,7 @@ class Trial:
         first = results()
         if not all(tensor.isfinite().all() for tensor in first):
             return False
-        for _ in range(REPEATS if self.device.type == "cuda" else 0):  # a race makes results move
+        for _ in range(REPEATS if self.device.type == "cuda" else 0):  # a race would vary the bits
             if not all(map(torch.equal, first, results())):
                 return False
         expected = [self.expected] if bound.epilogue.stores else []
@@ -148,7 +155,7 @@ class Trial:
 
 
 def _statistics_of(feature_map: Tensor) -> Tensor:
-    """In the kernels' format, with the pixels cut into a few tiles."""
+    """Compute a map's statistics in the kernels' format, with its pixels cut into a few tiles."""
     tiles = []
     for pixels in feature_map.flatten(1, 2).chunk(STATISTICS_TILES, 1):
         count, (variance, mean) = pixels.shape[1], torch.var_mean(pixels.float(), 1, correction=0)
@@ -157,5 +164,5 @@ def _statistics_of(feature_map: Tensor) -> Tensor:
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:
-    """torch has few operations on fp8."""
+    """fp16 in place of fp8, on which torch has few operations. Other dtypes are unchanged."""
     return torch.float16 if dtype == E4M3 else dtype

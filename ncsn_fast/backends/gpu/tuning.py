@@ -28,7 +28,7 @@ _winners: dict[Path, str] = {}  # the cache's entries that this process has read
 
 
 def describe(bound: BoundConv) -> str:
-    """All that decides which candidate wins at a layer, but the batch size."""
+    """Name the kind of layer, by all that decides which candidate wins except the batch size."""
     conv, own, next_prologue = bound.conv, bound.own_prologue, bound.next_prologue
     parts = {
         f"{conv.source.channels}x{conv.source.height}x{conv.source.width}": True,
@@ -61,7 +61,7 @@ def tune(binding: Binding, card: Card) -> Chooser:
     if binding.first_rows.is_cpu:  # the interpreter compiles nothing, and its times mean nothing
         return lambda bound, card: candidates_for(bound, card)[0]
     launches, untuned = contenders(binding, card)
-    with capture_lock:  # only Triton's launches are held back, so cuDNN searches here
+    with capture_lock:  # only our kernels are skipped here, so cuDNN runs and searches
         compilations = needed_compilations(launches)
     compile_in_parallel(compilations)
     for bound in setup_bar("timing kernels", untuned):
@@ -70,7 +70,10 @@ def tune(binding: Binding, card: Card) -> Chooser:
 
 
 def contenders(binding: Binding, card: Card) -> tuple[list[Action], list[BoundConv]]:
-    """All that tuning or the program may launch, and one layer of each kind not yet tuned."""
+    """Return every launch that tuning or the program may make, and the layers to tune.
+
+    There is one such layer for each kind that has no winner yet.
+    """
     untuned: dict[str, BoundConv] = {}
 
     def contender(rank: int, bound: BoundConv, card: Card) -> Candidate:
@@ -99,7 +102,7 @@ def best_candidate(bound: BoundConv, card: Card) -> Candidate:
 
 
 def measure(bound: BoundConv, card: Card) -> dict[Candidate, float]:
-    """The seconds that each right candidate takes."""
+    """Time each candidate that gives the right result, in seconds, and warn of the others."""
     trial, seconds, faults = Trial(bound, card), {}, {}
     for candidate in candidates_for(bound, card):
         try:
@@ -141,6 +144,7 @@ def cache_folder() -> Path:
 
 @cache
 def _software() -> str:
+    """The part of the cache's key that changes with torch, Triton or the GPU code."""
     folders = Path(ncsn_kernels.__file__).parent, Path(__file__).parent
     paths = [path for folder in folders for path in (*folder.glob("*.py"), *folder.glob("cuda/*"))]
     code = b"".join(path.read_bytes() for path in sorted(paths))
