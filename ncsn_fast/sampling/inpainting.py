@@ -134,7 +134,7 @@ def _expand_mask(mask: Tensor, shape: torch.Size) -> Tensor:
         raise ValueError("mask must hold only 1 or True (known) and 0 or False (to fill in)")
     if mask.ndim == 3 and len(mask) == shape[0] > 1:
         if shape[0] == shape[1]:
-            raise ValueError("is this a mask an image, or a channel? Give it four dimensions")
+            raise ValueError("is this one mask for each image, or for each channel? Give it 4 axes")
         mask = mask[:, None]
     try:
         return mask.bool().expand(shape)

@@ -44,9 +44,10 @@ def restore(
     device: torch.device | str | None = None,
     progress: bool | None = None,
 ) -> Tensor:
-    """Reconstruct images x [N, C, H, W] from `measured = forward(x) + noise * z`.
+    """Reconstruct images x from `measured = forward(x) + noise * z`.
 
-    Returns [N * samples, C, H, W] on the device of `measured`, with each image's in a row.
+    The result is `[N * samples, C, H, W]`, on the device of `measured`. Each image's
+    reconstructions come one after another.
 
     Args:
         model: What `sample` takes.

@@ -70,7 +70,7 @@ def test_an_empty_mask_is_sampling():
 @pytest.mark.parametrize(
     ("images", "mask", "message"),
     [
-        (torch.rand(3, 3, 8, 8), torch.ones(3, 8, 8), "an image, or a channel"),
+        (torch.rand(3, 3, 8, 8), torch.ones(3, 8, 8), "each image, or for each channel"),
         (torch.rand(1, 3, 8, 8), torch.ones(7, 8), "does not fit"),
         (torch.rand(1, 3, 8, 8), torch.full((8, 8), 0.5), "only 1 or True"),
         (255 * torch.rand(1, 3, 8, 8), torch.ones(8, 8), r"lie in \[0, 1\]"),
