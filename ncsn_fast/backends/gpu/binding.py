@@ -1,7 +1,7 @@
 """Turns a plan's fused stages into lists of kernel launches over device buffers."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -87,6 +87,9 @@ class Binding:
         # A kernel is compiled for one activation, so layers that have none share the commonest.
         activations = Counter(conv.before for conv in plan.convs if conv.before)
         self.usual_activation = max(activations, key=activations.__getitem__, default="elu")
+        self.flops = Counter[Hashable]()
+        for conv in plan.convs:
+            self.flops[_kernel_kind(conv)] += conv.flops
         self.prepared: dict[Conv, Tensor] = {}
         scratch = cycle(buffers.scratch)
         for conv in filter(self._needs_scratch, plan.convs):
@@ -199,7 +202,8 @@ class Binding:
         convolution = Convolution(
             sources[0], weight, conv.dilation, conv.circular, scales, *sources[1:]
         )
-        return BoundConv(conv, convolution, epilogue, next_prologue, own_prologue)
+        share = self.flops[_kernel_kind(conv)] / self.flops.total()
+        return BoundConv(conv, convolution, epilogue, next_prologue, own_prologue, share)
 
     def _epilogue(self, conv: Conv, stores: bool, next_activation: str | None = None) -> Epilogue:
         return Epilogue(
@@ -247,6 +251,12 @@ class Binding:
             else:
                 launches.append(partial(prologue, *common, conv.before))
         return launches
+
+
+def _kernel_kind(conv: Conv) -> Hashable:
+    """Roughly what a Triton convolution is compiled for."""
+    products = conv.source.channels, conv.target.channels, conv.kernel, conv.halve
+    return products, len(conv.residuals), conv.after, conv.emits_statistics
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

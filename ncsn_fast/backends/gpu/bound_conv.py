@@ -33,6 +33,7 @@ class BoundConv:
     epilogue: Epilogue  # the candidate adds `activated` and `statistics`
     next_prologue: NextPrologue | None
     own_prologue: OwnPrologue | None = None  # only for a layer that runs on the CUDA kernel
+    share: float = 1.0  # of the plan's arithmetic, in the layers that compile to the same kernels
 
     @property
     def fused(self) -> FusedConv:

@@ -14,6 +14,7 @@ TILE_COLUMNS = 16
 SMALLEST_DOT = 16
 MOST_STAGES = 4
 MOST_WHOLE_IMAGE_TILES = 16
+MINOR_SHARE = 0.05  # of the arithmetic: for less, several large tiles are not worth compiling
 
 
 class Card(NamedTuple):
@@ -108,12 +109,14 @@ def candidates_for(bound: BoundConv, card: Card) -> list[Candidate]:
 
     is_wide = card.capability == 90 and target.shape[3] % WIDE.channels == 0
     big = [SMALL] if in_fp32 else [LARGE, *[WIDE] * is_wide, MEDIUM]
-    chosen = [candidate for candidate in big if fill(candidate) >= 0.5]
+    is_minor = bound.share < MINOR_SHARE and fill(big[0]) >= 2
+    chosen = [candidate for candidate in big[: 1 if is_minor else None] if fill(candidate) >= 0.5]
     if fill(big[-1]) < 2:
         chosen += [SMALL, TINY] if fill(SMALL) < 1 else [SMALL]
     whole = WHOLE_IMAGE._replace(channels=big[0].channels, pixels=big[0].pixels, warps=big[0].warps)
     if (
-        next_prologue is not None
+        not is_minor
+        and next_prologue is not None
         and next_prologue.norm is not None
         and bound.convolution.stride == 1  # else it runs out of registers
         and 2 * len(target) >= card.multiprocessors
