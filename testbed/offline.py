@@ -82,12 +82,14 @@ class MachineCode:
         self.instructions = {int(address, 16): text for address, text in found}
 
     def loops(self):
-        """Each loop's instructions."""
+        """Each loop's instructions. A jump back from past the exit only resumes after a wait."""
+        last = max(at for at, text in self.instructions.items() if "EXIT" in text)
+        jumps = {at: re.search(r"BRA.* 0x([0-9a-f]+)", t) for at, t in self.instructions.items()}
+        spans = [(int(jump[1], 16), end) for end, jump in jumps.items() if jump and end < last]
         return [
-            [t for at, t in self.instructions.items() if start <= at <= end]
-            for end, text in self.instructions.items()
-            if (jump := re.search(r"BRA.* 0x([0-9a-f]+)", text))
-            and (start := int(jump[1], 16)) < end
+            [text for at, text in self.instructions.items() if start <= at <= end]
+            for start, end in spans
+            if start < end
         ]
 
     def main_loop(self):
@@ -98,4 +100,4 @@ class MachineCode:
     def epilogue(self):
         """The instructions after the last product."""
         backwards = reversed(self.instructions.values())
-        return [t for t in takewhile(lambda t: "MMA" not in t, backwards) if t != "NOP"]
+        return [t for t in takewhile(lambda t: "MMA" not in t, backwards) if "NOP" not in t]

@@ -9,9 +9,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ncsn_kernels.epilogue import Epilogue, Tile, finish_tile, locate, tile_pixels
+from ncsn_kernels.epilogue import Epilogue, Tile, finish_tile, locate, prepare_tile, tile_pixels
 from ncsn_kernels.launch import launch
 from ncsn_kernels.prologue import Norm, block_pixels, norm_arguments, prepare_pixels
+from ncsn_kernels.statistics import norm_affine
 
 ROW_BYTES = 128  # of one step's input channels: the widest swizzle
 RUN_TIME_SIZES = [
@@ -161,8 +162,8 @@ def _convolve_tile(
     TILE_CHANNELS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
-) -> None:
-    """Compute output tile `number`, and run its epilogue.
+) -> tl.tuple:
+    """Compute output tile `number`, and return what `finish_tile` does.
 
     The sums are [channels, pixels]. This way round, both operands go from shared memory straight to
     the tensor cores.
@@ -183,10 +184,15 @@ def _convolve_tile(
         )  # fmt: skip
     if scales is not None:
         sums *= tl.load(scales + filters)[:, None]
-    finish_tile(
+    return finish_tile(
         sums, place, outputs, height, width, AFTER, NEXT_ACTIVATION, RAGGED, CHANNELS,
         TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS,
     )  # fmt: skip
+
+
+@triton.jit
+def _halves(vector: tl.tensor) -> tl.tuple:
+    return vector.reshape(2, vector.shape[0] // 2).T.split()
 
 
 @triton.jit
@@ -235,6 +241,7 @@ def conv_kernel(
     REAL_CHANNELS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
+    IN_REGISTERS: tl.constexpr,
 ) -> None:
     inputs = weight, source_height, source_width, dilation
     outputs = bias, bias_step, scale, first, second, target, activated, statistics
@@ -245,6 +252,26 @@ def conv_kernel(
             APPENDED_INPUTS, STEP_INPUTS, KERNEL, CIRCULAR, TMA, PRECISION, AFTER, NEXT_ACTIVATION,
             RAGGED, CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS,
         )  # fmt: skip
+    elif IN_REGISTERS:
+        image, blocks = tl.program_id(0), BLOCK_CHANNELS // TILE_CHANNELS
+        held: tl.tuple = ()
+        for block in tl.static_range(BLOCK_CHANNELS // TILE_CHANNELS):
+            finished = _convolve_tile(
+                image * blocks + block, source, appended, inputs, scales, outputs, height, width,
+                INPUTS, APPENDED_INPUTS, STEP_INPUTS, KERNEL, CIRCULAR, TMA, PRECISION, AFTER, None,
+                RAGGED, CHANNELS, TILE_CHANNELS, TILE_ROWS, TILE_COLUMNS,
+            )  # fmt: skip
+            held += (finished,)
+        tl.debug_barrier()  # the norm reads the statistics that other threads have stored
+        gain, shift = norm_affine(
+            statistics, 1, table, levels, labels, image, REAL_CHANNELS, CHANNELS, BLOCK_CHANNELS
+        )
+        if BLOCK_CHANNELS == TILE_CHANNELS:
+            prepare_tile(held[0], prepared, gain, shift, NEXT_ACTIVATION)
+        else:
+            gains, shifts = _halves(gain), _halves(shift)
+            prepare_tile(held[1], prepared, gains[1], shifts[1], NEXT_ACTIVATION)
+            prepare_tile(held[0], prepared, gains[0], shifts[0], NEXT_ACTIVATION)
     else:
         image, own = tl.program_id(0), tiles * ((CHANNELS + TILE_CHANNELS - 1) // TILE_CHANNELS)
         number = image * own
@@ -274,6 +301,7 @@ def conv(convolution: Convolution, epilogue: Epilogue, tile: Tile, tma: bool) ->
         **norm_arguments(None, 1),
         prepared=None,
         BLOCK_PIXELS=1,
+        IN_REGISTERS=False,
     )
 
 
@@ -289,17 +317,22 @@ def conv_whole_image(
 ) -> None:
     """Launch the convolution and then the next layer's norm and activation, into `prepared`.
 
-    One program takes a whole image.
+    One program takes a whole image. If that is one or two blocks of channels of a single tile, the
+    values stay in registers until the norm is known. Otherwise they are read back from the target.
     """
     channels, activation = prepared.shape[3], epilogue.activation if activates else None
-    # The barrier before the tail would not wait for a store by TMA.
-    tail = {"target": epilogue.target, "NEXT_ACTIVATION": activation}
+    # Without TMA, the operands need the registers.
+    in_registers = tma and tile.count(prepared) == 1 and channels <= 2 * tile.channels
+    tail: dict[str, Any] = {"NEXT_ACTIVATION": activation}
+    if not in_registers:  # the barrier before the values are read back would not wait for TMA
+        tail["target"] = epilogue.target
     launch(
         conv_kernel,
         (len(prepared),),
         **convolution.arguments(tile, tma),
         **epilogue.arguments(tile, tma) | tail,
         **norm_arguments(norm, channels),
-        prepared=prepared,
+        prepared=tile.described(prepared, in_registers),
+        IN_REGISTERS=in_registers,
         BLOCK_PIXELS=block_pixels(channels) * tile.warps // 4,
     )

@@ -4,6 +4,7 @@ Each kernel is compiled for the parts that it uses. A map that it does not use i
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import triton
@@ -33,6 +34,14 @@ class Tile(NamedTuple):
     def programs(self, target: Tensor) -> int:
         return len(target) * self.count(target) * triton.cdiv(target.shape[3], self.channels)
 
+    def described(self, feature_map: Tensor | None, tma: bool) -> Any:
+        """The map as a kernel's argument: with TMA, a descriptor of tiles of this size."""
+        if feature_map is None or not tma:
+            return feature_map
+        return TensorDescriptor.from_tensor(
+            feature_map, [1, self.rows, self.columns, self.channels]
+        )
+
 
 @dataclass(frozen=True)
 class Epilogue:
@@ -49,13 +58,7 @@ class Epilogue:
     scale: float = 1.0  # of the sum, before the activation
 
     def arguments(self, tile: Tile, tma: bool = False) -> dict[str, Any]:
-        def described(feature_map: Tensor | None) -> Any:
-            if feature_map is None or not tma:
-                return feature_map
-            return TensorDescriptor.from_tensor(
-                feature_map, [1, tile.rows, tile.columns, tile.channels]
-            )
-
+        described = partial(tile.described, tma=tma)
         first, second, *_ = *self.residuals, None, None
         _, height, width, _ = self.target.shape
         return {
@@ -152,10 +155,11 @@ def finish_tile(
     TILE_CHANNELS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
-) -> None:
+) -> tl.tuple:
     """Run the epilogue on one tile.
 
-    `sums` is float32 [channels, pixels], and `place` is from `locate`.
+    `sums` is float32 [channels, pixels], and `place` is from `locate`. For `prepare_tile`, it
+    returns the values in fp16 and where in a map they belong.
     """
     image, tile, top, left, channel = place
     bias, bias_step, scale, first, second, target, activated, statistics = outputs
@@ -189,6 +193,24 @@ def finish_tile(
         store_statistics(own, channels, count, mean, tl.sum(deviations * deviations, 1), CHANNELS)
     if activated is not None:
         _store_tile(activated, where, activate(y, NEXT_ACTIVATION))
+    return stored.to(tl.float16), where
+
+
+@triton.jit
+def prepare_tile(
+    finished: tl.tuple,
+    prepared: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """Apply the next layer's norm and activation to a result of `finish_tile`, and store it."""
+    values, where = finished
+    # Without the + 0.0, the compiler would hold the float32 values, in twice the registers.
+    x = (values + 0.0).to(tl.float32) * scale[:, None] + shift[:, None]
+    if ACTIVATION is not None:
+        x = activate(x, ACTIVATION)
+    _store_tile(prepared, where, x)
 
 
 @triton.jit(do_not_specialize=["bias_step", "height", "width"])

@@ -77,7 +77,9 @@ def check_main_loop(code, card, candidate, hot, precision, is_1x1):
     if hot:
         letter = "Q" if precision == "fp8" else "H"
         assert TENSOR_CORES.get(card.capability, "{}MMA").format(letter) in loop
-        assert code.spilled_bytes == 0, f"{code.spilled_bytes} bytes of spills"
+        # An image held in registers fills all 255, and Triton 3.6 then parks one value, once.
+        allowed = 8 if candidate.design == "whole image" and candidate.tma else 0
+        assert code.spilled_bytes <= allowed, f"{code.spilled_bytes} bytes of spills"
         assert not re.search(r"GMMA\S* R\d+, R\d+", loop), "an operand goes through registers"
         assert not re.search(r"DEPBAR.LE (gsb0|SB0), 0x0", loop), "a full wait in the main loop"
 
@@ -87,6 +89,14 @@ def check_epilogue(code, residuals):
     epilogue = code.epilogue()
     assert len(epilogue) <= (1400 if residuals else 1100), f"{len(epilogue)} instructions"
     assert sum("SHFL" in text for text in epilogue) <= 16
+
+
+def check_in_registers(code, precision):
+    """A 16x16x256 image is never read back, so no loop loads pixels but the products'."""
+    assert all("MMA" in str(loop) for loop in code.loops() if "LDG" in str(loop))
+    assert "UTMASTG" in str(code.instructions)
+    most = 6800 if precision == "fp8" else 6200  # fp8 also checks each value's range
+    assert len(code.instructions) < most, f"{len(code.instructions)} instructions"
 
 
 def check_prologue(kernel):
@@ -122,6 +132,8 @@ def check(card):
                         check_main_loop(code, card, candidate, hot, precision, is_1x1)
                         if candidate == LARGE._replace(tma=True) and hot and card.capability == 90:
                             check_epilogue(code, bound.conv.residuals)
+                        if candidate.design == "whole image" and candidate.tma and hot:
+                            check_in_registers(code, precision)
                 if (network, shape, precision) == LAYERS[0][:3]:
                     assert candidates_for(bound, card)[0]._replace(tma=False) == LARGE
         for network in (UNET, CIFAR, Architecture(3, 128)):

@@ -131,6 +131,15 @@ def test_the_trial_passes_right_candidates_and_catches_a_wrong_one():
     assert not trial.is_right(candidates.SMALL)
 
 
+@pytest.mark.skipif(not CARD.has_tma, reason="only TMA leaves registers for it")
+@pytest.mark.parametrize(("channels", "size"), [(40, (3, 5)), (100, (4, 4)), (128, (7, 6))])
+def test_a_small_image_is_finished_in_registers(channels, size):
+    (trial,) = trials(every_operation(0, channels).plan((2, 3, *size)), "fp16", ["a"]).values()
+    candidate = SMALL_WHOLE_IMAGE._replace(tma=True)
+    assert candidate.tile(trial.bound, CARD).count(trial.bound.epilogue.target) == 1
+    assert trial.is_right(candidate)
+
+
 @pytest.mark.parametrize(("height", "width"), [(2, 2), (2, 4)])
 def test_maps_of_one_or_two_pixels(height, width):
     """A norm over them would multiply any difference between a value and its statistics by 316."""
