@@ -311,18 +311,18 @@ def conv_whole_image(
     tile: Tile,
     tma: bool,
     *,
+    may_hold: bool,
     norm: Norm,
     activates: bool,
     prepared: Tensor,
 ) -> None:
     """Launch the convolution and then the next layer's norm and activation, into `prepared`.
 
-    One program takes a whole image. If that is one or two blocks of channels of a single tile, the
-    values stay in registers until the norm is known. Otherwise they are read back from the target.
+    One program takes a whole image, and reads its values back from the target once the norm is
+    known. With `may_hold`, one tile with up to two blocks of channels waits in registers.
     """
     channels, activation = prepared.shape[3], epilogue.activation if activates else None
-    # Without TMA, the operands need the registers.
-    in_registers = tma and tile.count(prepared) == 1 and channels <= 2 * tile.channels
+    in_registers = may_hold and tile.count(prepared) == 1 and channels <= 2 * tile.channels
     tail: dict[str, Any] = {"NEXT_ACTIVATION": activation}
     if not in_registers:  # the barrier before the values are read back would not wait for TMA
         tail["target"] = epilogue.target

@@ -89,7 +89,6 @@ WIDE = Candidate("tiles", 256, 128, 8)  # it reads half as many pixels, which no
 MEDIUM = Candidate("tiles", 128, 128, 8)
 SMALL = Candidate("tiles", 64, 64, 4)
 TINY = Candidate("tiles", 64, 32, 4)
-WHOLE_IMAGE = Candidate("whole image", 128, 256, 8)
 CUDNN = Candidate("cudnn", 64, 128, 8)
 
 
@@ -113,17 +112,18 @@ def candidates_for(bound: BoundConv, card: Card) -> list[Candidate]:
     chosen = [candidate for candidate in big[: 1 if is_minor else None] if fill(candidate) >= 0.5]
     if fill(big[-1]) < 2:
         chosen += [SMALL, TINY] if fill(SMALL) < 1 else [SMALL]
-    whole = WHOLE_IMAGE._replace(channels=big[0].channels, pixels=big[0].pixels, warps=big[0].warps)
+    uses_tma = card.has_tma and bound.suits_tma
+    # With pointers, the large tile leaves no registers for a loop round it.
+    whole = big[0 if uses_tma else -1]._replace(design="whole image")
     if (
         not is_minor
         and next_prologue is not None
         and next_prologue.norm is not None
-        and bound.convolution.stride == 1  # else it runs out of registers
         and 2 * len(target) >= card.multiprocessors
         and whole.tile(bound, card).count(target) <= MOST_WHOLE_IMAGE_TILES
     ):
         chosen.append(whole)
-    if card.has_tma and bound.suits_tma:
+    if uses_tma:
         chosen = [candidate._replace(tma=True) for candidate in chosen]
     if bound.suits_cudnn:
         chosen.append(CUDNN)

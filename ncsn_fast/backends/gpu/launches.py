@@ -39,6 +39,7 @@ def launches_for(bound: BoundConv, candidate: Candidate, card: Card) -> Launches
             epilogue,
             tile,
             candidate.tma,
+            may_hold=candidate.tma and card.capability == 90,  # other forms would spill
             **vars(next_prologue),
         )
         next_prologue = None

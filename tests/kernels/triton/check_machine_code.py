@@ -67,6 +67,10 @@ def plan_for(network, shape):
     return UNETS[network].plan(250) if network == UNET else plan_of(network, *shape)
 
 
+def holds_an_image(candidate, card):
+    return candidate.design == "whole image" and candidate.tma and card.capability == 90
+
+
 def check_main_loop(code, card, candidate, hot, precision, is_1x1):
     loop = "\n".join(code.main_loop() or ([] if hot else code.instructions.values()))  # unrolled
     assert "MMA" in loop, "no tensor cores"
@@ -78,7 +82,7 @@ def check_main_loop(code, card, candidate, hot, precision, is_1x1):
         letter = "Q" if precision == "fp8" else "H"
         assert TENSOR_CORES.get(card.capability, "{}MMA").format(letter) in loop
         # An image held in registers fills all 255, and Triton 3.6 then parks one value, once.
-        allowed = 8 if candidate.design == "whole image" and candidate.tma else 0
+        allowed = 8 if holds_an_image(candidate, card) else 0
         assert code.spilled_bytes <= allowed, f"{code.spilled_bytes} bytes of spills"
         assert not re.search(r"GMMA\S* R\d+, R\d+", loop), "an operand goes through registers"
         assert not re.search(r"DEPBAR.LE (gsb0|SB0), 0x0", loop), "a full wait in the main loop"
@@ -132,7 +136,7 @@ def check(card):
                         check_main_loop(code, card, candidate, hot, precision, is_1x1)
                         if candidate == LARGE._replace(tma=True) and hot and card.capability == 90:
                             check_epilogue(code, bound.conv.residuals)
-                        if candidate.design == "whole image" and candidate.tma and hot:
+                        if holds_an_image(candidate, card) and hot:
                             check_in_registers(code, precision)
                 if (network, shape, precision) == LAYERS[0][:3]:
                     assert candidates_for(bound, card)[0]._replace(tma=False) == LARGE

@@ -24,7 +24,7 @@ from tests.helpers import GPU_OR_CPU as DEVICE
 GUARD = 256
 CARD = Card.of(DEVICE)
 POINTERS = [candidates.MEDIUM, candidates.SMALL, candidates.TINY, candidates.CUDNN]
-LARGEST = [candidates.LARGE, candidates.WIDE, candidates.WHOLE_IMAGE]
+LARGEST = [candidates.LARGE, candidates.WIDE, candidates.LARGE._replace(design="whole image")]
 TMA = [c._replace(tma=True) for c in [*POINTERS[:3], *LARGEST] if CARD.has_tma]
 SMALL_WHOLE_IMAGE = candidates.SMALL._replace(design="whole image")
 CANDIDATES = [*POINTERS, SMALL_WHOLE_IMAGE, *LARGEST, *TMA]

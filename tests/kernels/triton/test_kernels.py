@@ -131,7 +131,7 @@ def test_the_trial_passes_right_candidates_and_catches_a_wrong_one():
     assert not trial.is_right(candidates.SMALL)
 
 
-@pytest.mark.skipif(not CARD.has_tma, reason="only TMA leaves registers for it")
+@pytest.mark.skipif(CARD.capability != 90, reason="only Hopper has the registers for it")
 @pytest.mark.parametrize(("channels", "size"), [(40, (3, 5)), (100, (4, 4)), (128, (7, 6))])
 def test_a_small_image_is_finished_in_registers(channels, size):
     (trial,) = trials(every_operation(0, channels).plan((2, 3, *size)), "fp16", ["a"]).values()
