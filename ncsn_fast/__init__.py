@@ -3,6 +3,9 @@
 `load` reads a checkpoint, `sample` draws images from it, and `save_images` writes them as pictures.
 `accelerate` speeds up any module for a loop of your own. Images are `[N, C, H, W]`. Every image,
 score and noise level (sigma) is in the data's own units, which are [0, 1] for pictures.
+
+In signatures, `Network` is a `ScoreNetwork` or a `SigmaNetwork`, `Model` is anything that `sample`
+takes, `Ladder` is a sequence of noise levels, and `Forward` is a function of a batch of images.
 """
 
 from importlib import import_module

@@ -73,8 +73,8 @@ def load(
         device: Where to put the model. The default is the CPU.
         shape: The images' `(C, H, W)` or `(H, W)`.
         sigmas: The noise levels, from the highest to the lowest.
-        input_transform: What an NCSN or NCSNv2 network's data went through, if anything. This and
-            the next three options win over the config.
+        input_transform: What an NCSN or NCSNv2 network's data went through, or None for nothing.
+            This and the next three options win over the config.
         activation: Its activation function, if that is not ELU.
         padding: `"circular"` pads all but the first, last and halving convolutions in that way, as
             LiDAR forks do. `"circular_ends"` pads only the first and the last so.

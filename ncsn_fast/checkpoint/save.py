@@ -25,7 +25,7 @@ def save(model: nn.Module, path: str | Path) -> None:
 
     Args:
         model: A result of `load`, `train` or `accelerate`, or an NCSN or NCSNv2 module.
-        path: The file, which is replaced in one step. A name that ends in `.pth` or `.pt` gets the
+        path: The file, which is replaced atomically. A name that ends in `.pth` or `.pt` gets the
             official layout, with a `config.yml` beside it for NCSN and NCSNv2. Any other gets one
             safetensors file.
     """

@@ -71,8 +71,8 @@ def sample(
         seed: From 0 to 2^64 - 1. By default it is drawn from torch's generator.
         first: The index of the first image. Image `first + k` of a seed gets the same noise
             whatever `n` and the batch size are.
-        method: The sampler. `"fast"` needs a fifth of the published one's evaluations, or far
-            fewer. NCSN and NCSNv2 also take `"langevin"` (their default) and `"consistent"`.
+        method: The sampler. `"fast"` needs far fewer evaluations than the published one.
+            NCSN and NCSNv2 also take `"langevin"` (their default) and `"consistent"`.
             NCSN++ defaults to `"predictor_corrector"`, and DDPM to `"ancestral"`.
         evaluations: How often the network runs for each image, for any method but `"langevin"`.
         steps_per_level: The number of Langevin steps at each noise level.

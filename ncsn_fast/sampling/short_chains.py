@@ -13,18 +13,19 @@ import numpy as np
 from ncsn_fast.sampling.schedule import Step
 
 LARGEST_STEP = 0.9
+FEWEST_FAST_STEPS = 50  # by default: with fewer, samples get worse however short the full chain is
 # `diagonal` is the distance between the darkest and the brightest image possible. A top sigma under
 # this share of it is far below the distance between real images.
 LOW_LADDER = 0.25
 
 
 def starts_low(sigmas: Sequence[float], diagonal: float) -> bool:
-    """Then the picture has to form by mixing at the top levels, as it does for NCSN."""
+    """Whether the top sigma is too low to hide an image, so that it must form there, as in NCSN."""
     return sigmas[0] < LOW_LADDER * diagonal
 
 
 def fast_budget(is_low: bool, full_steps: int) -> int:
-    return full_steps // (5 if is_low else 10)
+    return max(full_steps // (5 if is_low else 10), min(full_steps, FEWEST_FAST_STEPS))
 
 
 def short_chain(

@@ -10,6 +10,7 @@ from ncsn_fast.models.settings import SamplingSettings
 from ncsn_fast.sampling.methods import langevin_steps
 from ncsn_fast.sampling.short_chains import starts_low
 from tests.goldens import DATA
+from tests.helpers import tiny
 
 
 def schedule(release, method, evaluations=None):
@@ -51,6 +52,12 @@ def test_the_noise_ends_at_the_lowest_sigma(method, is_blind, name):
     }
     x = ncsn_fast.sample(score, 8, shape=[3072], method=method, evaluations=116, seed=0, **chain)
     assert x.std().item() == pytest.approx(0.01, rel=0.03)
+
+
+@pytest.mark.parametrize(("levels", "steps"), [(4, 20), (21, 50), (100, 50), (232, 116)])
+def test_the_default_budget_is_a_tenth_but_no_fewer_than_fifty(levels, steps):
+    schedule = ncsn_fast.make_schedule(tiny(levels=levels, top=8), method="fast", steps_per_level=5)
+    assert len(schedule.steps) == steps
 
 
 def test_fast_needs_no_step_settings():

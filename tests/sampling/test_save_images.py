@@ -23,7 +23,7 @@ def test_a_grid_and_a_folder_hold_every_pixel(seed, tmp_path):
     images, options = [
         (levels, {}),
         (levels / 255, {}),
-        ((levels / 255).double().numpy(), {}),
+        (list((levels / 255).double().numpy()), {}),
         ((levels / 127.5 - 1).requires_grad_(), {"data_range": (-1, 1)}),
     ][seed % 4]
     save_images(images, tmp_path / "new" / "grid.PNG", columns=columns, **options)
@@ -37,14 +37,13 @@ def test_a_grid_and_a_folder_hold_every_pixel(seed, tmp_path):
 
 
 def test_one_image_is_saved_as_it_is_and_clamped(tmp_path):
-    save_images(torch.tensor([[[-0.1, 0.2, 1.1]]]), tmp_path / "one.png")
+    save_images(torch.tensor([[-0.1, 0.2, 1.1]]), tmp_path / "one.png")
     assert read(tmp_path / "one.png").tolist() == [[[0, 51, 255]]]
 
 
 def test_a_folders_images_are_never_replaced(tmp_path):
     folder = tmp_path / "v1.5"
-    folder.mkdir()
-    save_images(torch.ones(2, 1, 2, 2), folder)
+    save_images(torch.ones(2, 1, 2, 2), f"{folder}/")
     with pytest.raises(FileExistsError, match="first="):
         save_images(torch.zeros(2, 1, 2, 2), folder, first=1)
     save_images(torch.zeros(1, 1, 2, 2), folder, first=2)
@@ -61,6 +60,7 @@ def test_a_folders_images_are_never_replaced(tmp_path):
         (torch.full((1, 1, 2, 2), math.nan), "a.png", "NaN"),
         (torch.zeros(1, 1, 2, 2, dtype=torch.complex64), "a.png", "complex"),
         (torch.zeros(1, 8, 8, 3), "a.png", "1 or 3 channels"),
+        ([torch.zeros(1, 2, 2), torch.zeros(1, 2, 3)], "a.png", "differ in shape"),
         (torch.zeros(0, 1, 2, 2), "a.png", r"not \[0, 1, 2, 2\]"),
         (torch.zeros(1, 1, 2, 2), "a.npy", "no picture's name"),
     ],
