@@ -65,7 +65,7 @@ def sample(
     from ncsn_fast.processes import find_place
     from ncsn_fast.sampling.sampler import Sampler
     from ncsn_fast.sampling.to_disk.animation import encode_animation
-    from ncsn_fast.sampling.to_disk.sample_files import sampling_job, write_preview
+    from ncsn_fast.sampling.to_disk.sample_files import record_of, sampling_job, write_preview
 
     if (grid and grid.suffix.lower() not in SUFFIXES) or (gif and gif.suffix.lower() != ".gif"):
         raise ValueError("--grid takes a picture's name, such as grid.png, and --gif a .gif's")
@@ -73,6 +73,8 @@ def sample(
         raise ValueError(f"put the grid outside {out}, where FID tools would count it as a sample")
     place = find_place(options.pop("device"), options["backend"])
     model = take_model(options)
+    if options["method"] == "fast" and options["evaluations"] is None:
+        options["evaluations"] = record_of(out).version_1_evaluations()
     sampler = Sampler(model, device=place.device, **options)
     indices, previews = range(first, first + n), [path for path in (grid, gif) if path]
     job = sampling_job(sampler, out, indices, file_format, previews)

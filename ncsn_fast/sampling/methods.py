@@ -117,6 +117,7 @@ def _langevin_steps_from(
         steps_per_level=options.steps_per_level,
         step_size=step_size,
         denoise=options.denoise,
+        share_of_levels=1 - first / len(ladder),
         why_unknown=resolved.origins.get("step_size"),
     )
     return [step._replace(level=(step.level or 0) + first) for step in steps] if first else steps
@@ -132,6 +133,7 @@ def langevin_steps(
     steps_per_level: int | None,
     step_size: float | None,
     denoise: bool | None,
+    share_of_levels: float = 1.0,
     why_unknown: str | None = None,
 ) -> list[Step]:
     """The steps of the method "langevin", "fast" or "consistent" over these noise levels.
@@ -163,7 +165,9 @@ def langevin_steps(
 
     full = steps_per_level * len(sigmas)
     if evaluations is None:
-        evaluations = fast_budget(is_low, full) if method == "fast" else len(sigmas)
+        evaluations = (
+            fast_budget(is_low, full, share_of_levels) if method == "fast" else len(sigmas)
+        )
         evaluations = max(evaluations, 3)
     count = whole_number("evaluations", evaluations, 3, MOST_EVALUATIONS) - len(ending)
     time = full * step_size / sigmas[-1] ** 2

@@ -24,8 +24,10 @@ def starts_low(sigmas: Sequence[float], diagonal: float) -> bool:
     return sigmas[0] < LOW_LADDER * diagonal
 
 
-def fast_budget(is_low: bool, full_steps: int) -> int:
-    return max(full_steps // (5 if is_low else 10), min(full_steps, FEWEST_FAST_STEPS))
+def fast_budget(is_low: bool, full_steps: int, share_of_levels: float) -> int:
+    """The default number of evaluations, for a chain that runs this share of the noise levels."""
+    fewest = min(full_steps, int(FEWEST_FAST_STEPS * share_of_levels))
+    return max(full_steps // (5 if is_low else 10), fewest)
 
 
 def short_chain(

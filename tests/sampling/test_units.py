@@ -59,7 +59,9 @@ def test_the_chain_and_its_callback(low, high, conditional, method):
         images = ncsn_fast.sample(model, 2, callback=lambda *step: seen.append(step), **options)
         return images, *seen[1]
 
-    (plain, u, plain_info), (mapped, x, info) = map(draw, twins(low, high, conditional=conditional))
+    # The usual top sigma of 2 lies just on the line at which `fast` spreads its steps otherwise.
+    models = twins(low, high, conditional=conditional, top=3.0)
+    (plain, u, plain_info), (mapped, x, info) = map(draw, models)
     assert error((mapped - low) / (high - low), plain) < 1e-4
     assert error((x - low) / (high - low), u) < 1e-4
     assert info.sigma == pytest.approx((high - low) * plain_info.sigma)

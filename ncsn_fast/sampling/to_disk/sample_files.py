@@ -11,6 +11,13 @@ from ncsn_fast.sampling.to_disk.job import Job
 from ncsn_fast.sampling.to_disk.outputs import ArrayFile, PngFolder
 from ncsn_fast.sampling.to_disk.record import RECORD_NAME, Record
 
+ARRAY_SUFFIXES = ".npz", ".npy"
+
+
+def record_of(out: Path) -> Record:
+    is_array = out.suffix in ARRAY_SUFFIXES
+    return Record(out.with_name(f"{out.name}.json") if is_array else out / RECORD_NAME)
+
 
 def sampling_job(
     sampler: Sampler,
@@ -24,7 +31,7 @@ def sampling_job(
     `previews` are the paths of the grid and the GIF that will follow. If another file is already at
     one of them, the error comes now and not after the sampling.
     """
-    named = out.suffix[1:] if out.suffix in (".npz", ".npy") else None
+    named = out.suffix[1:] if out.suffix in ARRAY_SUFFIXES else None
     if out.suffix.lower() in SUFFIXES:
         raise ValueError("--out is a folder, a .npz or a .npy file; --grid makes one picture")
     if named and file_format not in (None, named):
@@ -34,7 +41,7 @@ def sampling_job(
     if file_format != "npy" and not gives_pictures:
         raise ValueError(f"{file_format} holds only pictures clamped to [0, 1]: use --format npy")
 
-    record = Record(out.with_name(f"{out.name}.json") if named else out / RECORD_NAME)
+    record = record_of(out)
     for path in previews:
         if path.exists() and record.lists(path) is False:
             raise _in_the_way(path)
