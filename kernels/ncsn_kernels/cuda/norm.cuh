@@ -5,7 +5,6 @@
 
 #include "layout.cuh"
 
-constexpr int kThreadChannels = divide_up(kInputs, kWarpgroup);
 constexpr int kTilesAtOnce = 8;  // whose statistics are on their way together
 constexpr float kInstanceEpsilon = 1e-5f;
 
@@ -61,15 +60,9 @@ NCSN_DEVICE void work_out_norm(const Norm& norm, int image, Affine& affine) {
   // A wrong label must not read outside the table.
   const int label = min(max(int(norm.labels[image]), 0), norm.levels - 1);
   const int channels = norm.real_channels;
-  float rows[kThreadChannels][3] = {};  // gain, mean gain, shift
-#pragma unroll
-  for (int i = 0; i < kThreadChannels; ++i) {
-    const int channel = threadIdx.x + i * kWarpgroup;
-    if (channel >= channels) break;
+#pragma unroll 1
+  for (int channel = threadIdx.x; channel < channels; channel += kWarpgroup) {
     affine.moments[channel] = merge_tiles(norm, image, channel);
-#pragma unroll
-    for (int row = 0; row < 3; ++row)
-      rows[i][row] = norm.table[(label * 3 + row) * kInputs + channel];
   }
   meet_stagers();  // after which no warp reads the last image's scales and shifts
 
@@ -80,11 +73,11 @@ NCSN_DEVICE void work_out_norm(const Norm& norm, int image, Affine& affine) {
     const float squares = sum_over_channels(channels, [&](int c) { return offset(c) * offset(c); });
     per_spread = rsqrtf(__fdividef(squares, channels - 1) + kInstanceEpsilon);
   }
-#pragma unroll
-  for (int i = 0; i < kThreadChannels; ++i) {
-    const int channel = threadIdx.x + i * kWarpgroup, size = norm.group_channels;
-    if (channel >= kInputs) break;
-    const auto [gain, mean_gain, shift] = rows[i];
+  const int size = norm.group_channels;
+#pragma unroll 1
+  for (int channel = threadIdx.x; channel < kInputs; channel += kWarpgroup) {
+    const float* own = norm.table + label * 3 * kInputs + channel;  // zeros past the real channels
+    const float gain = own[0], mean_gain = own[kInputs], shift = own[2 * kInputs];
     const auto [mean, variance] =
         channel < channels ? group_moments(affine, channel - channel % size, size) : float2{0, 1};
     const float scale = affine.scales[channel] = gain * rsqrtf(variance + norm.epsilon);
