@@ -63,6 +63,7 @@ def sample(
     from ncsn_fast.data.arrays import complex_as_channels
     from ncsn_fast.data.pictures import SUFFIXES, encode_grid
     from ncsn_fast.processes import find_place
+    from ncsn_fast.sampling.methods import version_1_fast_budget
     from ncsn_fast.sampling.sampler import Sampler
     from ncsn_fast.sampling.to_disk.animation import encode_animation
     from ncsn_fast.sampling.to_disk.sample_files import record_of, sampling_job, write_preview
@@ -73,8 +74,12 @@ def sample(
         raise ValueError(f"put the grid outside {out}, where FID tools would count it as a sample")
     place = find_place(options.pop("device"), options["backend"])
     model = take_model(options)
-    if options["method"] == "fast" and options["evaluations"] is None:
-        options["evaluations"] = record_of(out).version_1_evaluations()
+    if (
+        options["method"] == "fast"
+        and options["evaluations"] is None
+        and record_of(out).is_version_1()
+    ):
+        options["evaluations"] = version_1_fast_budget(model, options["steps_per_level"])
     sampler = Sampler(model, device=place.device, **options)
     indices, previews = range(first, first + n), [path for path in (grid, gif) if path]
     job = sampling_job(sampler, out, indices, file_format, previews)

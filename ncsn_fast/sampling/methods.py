@@ -86,6 +86,19 @@ def make_schedule(
     )
 
 
+def version_1_fast_budget(model: Model, steps_per_level: int | None) -> int:
+    """The evaluations that "fast" took by default in outputs of format version 1."""
+    resolved = resolve_model(model)
+    ladder = resolved.ladder(None)
+    full = len(ladder) * (steps_per_level or resolved.sampling.steps_per_level or STEPS_PER_LEVEL)
+    return max(3, fast_budget(_is_low(resolved, ladder, None), full, share_of_levels=0))
+
+
+def _is_low(resolved: ResolvedModel, ladder: Tensor, shape: Sequence[int] | None) -> bool:
+    diagonal = resolved.space.unit * math.sqrt(math.prod(resolved.shape(shape)))
+    return starts_low(ladder.tolist(), diagonal)
+
+
 def _published_method(resolved: ResolvedModel) -> Method:
     if not resolved.sees_sigma:
         return "langevin"
@@ -107,11 +120,10 @@ def _langevin_steps_from(
         step_size = step_size_for_new_ladder(
             resolved.sampling, own, ladder, architecture.conditional
         )
-    diagonal = resolved.space.unit * math.sqrt(math.prod(resolved.shape(shape)))
     steps = langevin_steps(
         resolved.sampling,
         ladder[first:].tolist(),
-        starts_low(ladder.tolist(), diagonal),
+        _is_low(resolved, ladder, shape),
         method=method,
         evaluations=options.evaluations,
         steps_per_level=options.steps_per_level,

@@ -92,6 +92,12 @@ def test_version_1_gives_the_same_samples_and_its_outputs_extend(shell, method):
     assert error(torch.tensor(np.load(f"old/{method}.npy")), expected) < 1e-4
 
 
+def test_an_output_of_version_1_is_not_extended_by_another_method(shell):
+    shutil.copytree(DATA / "signed_v1", "old")
+    line = "sample old --device cpu --method fast --out old/langevin.npy --n 3"
+    assert "records another run" in shell(line, fails=True)
+
+
 def test_a_run_of_version_1_resumes_in_the_datas_units(tmp_path):
     folder = shutil.copytree(DATA / "signed_v1", tmp_path / "run")
     options = SMALL | {"width": 2, "sigmas": [2, 0.3, 0.01]}  # the command that began it

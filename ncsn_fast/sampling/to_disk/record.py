@@ -96,13 +96,8 @@ class Record:
                 f"{self.path} records another run ({changed}): choose another --out"
             )
 
-    def version_1_evaluations(self) -> int | None:
-        """The evaluations of each image in a version 1 output, and None for any other.
-
-        `fast` then had a smaller default budget on short chains, which such an output keeps.
-        """
-        stored = self._stored() if self.path.exists() else {}
-        return stored.get("evaluations") if stored.get("format_version") == 1 else None
+    def is_version_1(self) -> bool:
+        return self.path.exists() and self._stored().get("format_version") == 1
 
     def lists(self, path: Path) -> bool | None:
         """Whether the record lists this file with its present contents, so that we wrote it.
