@@ -25,9 +25,11 @@ reference: .venv/.dev
 	$(BIN)/python docs/build_reference.py
 
 bench: .venv/.bench
+	mkdir -p build
 	$(BIN)/pytest bench/bench_sampling.py --benchmark-json build/bench.json
 
 bench-all: .venv/.bench
+	mkdir -p build
 	$(BIN)/pytest bench --workloads all --benchmark-json build/bench.json
 
 quality: .venv/.dev
