@@ -19,9 +19,7 @@ STRIP_COLUMNS = 8
 STAGE_BYTES = 64
 # Two such halos, the norm of so many channels and the weights fill the shared memory.
 MOST_HALO_PIXELS, MOST_INPUTS = 1024, 1280
-MOST_UNMERGED_TILES = (
-    32  # of statistics: reading more would take longer than a launch to merge them
-)
+MOST_UNMERGED_TILES = 32  # of statistics, which the kernel then merges for itself
 
 
 class Strips(NamedTuple):

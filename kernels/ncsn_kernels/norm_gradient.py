@@ -178,8 +178,7 @@ def norm_sums(
 
 def norm_coefficients(
     norm: Norm,
-    groups: int | None,
-    epsilon: float,
+    by_channel: bool,
     statistics: list[Tensor],
     affine: Tensor,
     sums: Tensor,
@@ -187,20 +186,21 @@ def norm_coefficients(
 ) -> None:
     """Write each channel's coefficients to `target`, from the sums and the forward statistics.
 
-    `groups` is None for InstanceNorm++. The target's padding is left as it is.
+    `by_channel` is true for InstanceNorm++. The target's padding is left as it is.
     """
     first, appended, *_ = *statistics, None
-    size = norm.real_channels // (groups or 1)
+    programs = 1 if by_channel else norm.groups  # for each image
+    size = norm.real_channels // programs
     launch(
         norm_coefficients_kernel,
-        (len(target), groups or 1),
+        (len(target), programs),
         *(target, sums, sums.shape[1], affine),
         *(first, first.shape[1], appended, 0 if appended is None else appended.shape[1]),
-        *(norm.table, len(norm.table), norm.labels, float(epsilon)),
-        BY_CHANNEL=groups is None,
+        *(norm.table, len(norm.table), norm.labels, float(norm.epsilon)),
+        BY_CHANNEL=by_channel,
         FIRST_CHANNELS=first.shape[3],
         CHANNELS=target.shape[3],
         OWN_CHANNELS=size,
         BLOCK_CHANNELS=triton.next_power_of_2(size),
-        num_warps=1 if groups else 4,
+        num_warps=4 if by_channel else 1,
     )

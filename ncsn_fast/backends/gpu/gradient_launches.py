@@ -62,14 +62,12 @@ def gradient_launches(op: Operation, binding: "Binding") -> list[Action]:
 def _norm_launches(op: NormGradient, binding: "Binding") -> list[Action]:
     conv, gradient = op.conv, binding.maps[op.gradient]
     affine, sums, norm = binding.affines[conv], new_sums(gradient), binding.norm_of(conv)
-    assert conv.norm
     assert norm
     launches, start = list[Action](), 0
     for source in conv.sources:
         own = slice(start, start := start + padded(source.channels))
         parts = (tensor[..., own] for tensor in (gradient, affine, sums))
         launches.append(partial(norm_sums, binding.maps[source], *parts, conv.before))  # type: ignore[call-arg, arg-type]
-    groups = None if conv.has_instance_norm else conv.norm.groups
     statistics: list[Any] = [binding.statistics[source] for source in conv.sources]
-    finishing = norm, groups, conv.norm.epsilon, statistics, affine, sums, binding.maps[op.target]
+    finishing = norm, conv.has_instance_norm, statistics, affine, sums, binding.maps[op.target]
     return [*launches, partial(norm_coefficients, *finishing)]

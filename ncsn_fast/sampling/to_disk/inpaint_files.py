@@ -15,6 +15,7 @@ from ncsn_fast.sampling.inpainting import Inpainting
 from ncsn_fast.sampling.to_disk.job import Job
 from ncsn_fast.sampling.to_disk.outputs import ArrayFile, Output, PngFolder, numbered
 from ncsn_fast.sampling.to_disk.record import Record
+from ncsn_fast.sampling.to_disk.sample_files import record_of
 
 GREY = (0.25, 0.75)  # a mask's pixel between these fractions of white counts as grey
 # A picture with a larger fraction of grey pixels is no mask. Soft edges and JPEG ringing give less.
@@ -40,7 +41,7 @@ def inpainting_job(task: Inpainting, out: Path) -> Job:
 
     output: Output
     if out.suffix == ".npy":
-        record = Record(out.with_name(f"{out.name}.json"))
+        record = record_of(out)
         output = ArrayFile(out, indices, sampler.result_like, record)
     else:
         if not sampler.is_picture:

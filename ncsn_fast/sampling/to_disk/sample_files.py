@@ -5,17 +5,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO
 
+from ncsn_fast.data.arrays import NUMPY_SUFFIXES
 from ncsn_fast.data.pictures import SUFFIXES
 from ncsn_fast.sampling.sampler import Sampler
 from ncsn_fast.sampling.to_disk.job import Job
 from ncsn_fast.sampling.to_disk.outputs import ArrayFile, PngFolder
 from ncsn_fast.sampling.to_disk.record import RECORD_NAME, Record
 
-ARRAY_SUFFIXES = ".npz", ".npy"
-
 
 def record_of(out: Path) -> Record:
-    is_array = out.suffix in ARRAY_SUFFIXES
+    is_array = out.suffix in NUMPY_SUFFIXES
     return Record(out.with_name(f"{out.name}.json") if is_array else out / RECORD_NAME)
 
 
@@ -31,7 +30,7 @@ def sampling_job(
     `previews` are the paths of the grid and the GIF that will follow. If another file is already at
     one of them, the error comes now and not after the sampling.
     """
-    named = out.suffix[1:] if out.suffix in ARRAY_SUFFIXES else None
+    named = out.suffix[1:] if out.suffix in NUMPY_SUFFIXES else None
     if out.suffix.lower() in SUFFIXES:
         raise ValueError("--out is a folder, a .npz or a .npy file; --grid makes one picture")
     if named and file_format not in (None, named):
